@@ -1,6 +1,5 @@
 """Reads the arrays that users hand in, from a file or from memory, and fits them to a graph's values."""
 
-import hashlib
 import os
 import zipfile
 import zlib
@@ -17,7 +16,6 @@ from lipcheck.errors import UsageError
 from lipcheck.graph import Shape, Value
 
 MOST_BYTES = 16 * 2**30
-_MOST_LISTED = 16
 
 
 @contextmanager
@@ -104,14 +102,3 @@ def one_for_each(tensor: Tensor, values: Sequence[Value], what: str) -> list[Ten
 
 def shapes_of(values: Sequence[Value]) -> str:
     return ", ".join(str(value.shape) for value in values)
-
-
-def describe(tensor: Tensor) -> Any:
-    """For reports: a number, a short list or a digest. Arrays that differ have other descriptions."""
-    if (tensor == tensor.min()).all():
-        return tensor.min().item()
-    while len(tensor) == 1:
-        tensor = tensor[0]
-    if tensor.numel() <= _MOST_LISTED:
-        return tensor.tolist()
-    return {"shape": list(tensor.shape), "sha256": hashlib.sha256(tensor.numpy().tobytes()).hexdigest()}

@@ -8,15 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+from lipcheck.api.decision import decide
 from lipcheck.api.destinations import File
 from lipcheck.api.load import ModelLike, open_model, open_parts
-from lipcheck.api.measure import Measurement, measure, require_writable
+from lipcheck.api.measure import measure, require_writable
 from lipcheck.api.options import SearchOptions, takes
 from lipcheck.api.settings import Settings
 from lipcheck.errors import UsageError
 from lipcheck.files import write_text
 from lipcheck.formats.model import Model
-from lipcheck.gate import Limits, could_settle, judge, judge_module, network_limit
+from lipcheck.gate import Limits, judge_module
 from lipcheck.ranks import rank
 from lipcheck.report import Check, Report
 
@@ -79,7 +80,7 @@ def check(
     # What becomes a baseline is measured as if there were no limits.
     fresh = measure(model, settings, data=data) if destination else None
     earlier = _own_baseline(fresh.report) if fresh else earlier
-    measured, report = _decide(model, settings, limits, earlier, data, fresh)
+    measured, report = decide(model, settings, limits, earlier, data, fresh)
     report = replace(
         report,
         checks=(*(report.checks or ()), *modules),
@@ -88,40 +89,6 @@ def check(
     )
     measured.unless_interrupted(report)
     return _update(destination, fresh.report, report) if destination and fresh else report
-
-
-def _decide(
-    model: Model,
-    settings: Settings,
-    limits: Limits,
-    baseline: Baseline | None,
-    data: Any = None,
-    first: Measurement | None = None,
-) -> tuple[Measurement, Report]:
-    """Each attempt costs more than the last, and is made only if it may turn a failure into a pass."""
-    limit = network_limit(limits, baseline)
-    measured = first or measure(model, settings, limit=limit, data=data)
-    report = judge(measured.report, limits, baseline)
-    if first and settings.tight and settings.has_region and _is_open(measured, report):
-        measured = measure(model, settings, limit=limit, data=data)
-        report = judge(measured.report, limits, baseline)
-    if could_settle(report) and _is_open(measured, report) and not _has_branched(report):
-        before, measured = report.network, measure(model, settings, refine=True, limit=limit, data=data)
-        network = replace(measured.report.network, first_upper=before.upper)
-        report = judge(replace(measured.report, network=network), limits, baseline)
-    return measured, report
-
-
-def _is_open(measured: Measurement, report: Report) -> bool:
-    verdicts = {check.verdict for check in report.checks or ()}
-    return "unproved" in verdicts and "violated" not in verdicts and not measured.findings.interrupted
-
-
-def _has_branched(report: Report) -> bool:
-    """Finer layers then do nothing for the network, and its budget would be spent a second time."""
-    network = report.network
-    is_undecided = any(check.verdict != "pass" and check.layer is None for check in report.checks or ())
-    return is_undecided and (network.depends_on_limit or network.gap_reached is not None)
 
 
 def _check_modules(model: Model, settings: Settings, limits: Limits) -> tuple[list[Check], list[str]]:
@@ -138,7 +105,7 @@ def _check_modules(model: Model, settings: Settings, limits: Limits) -> tuple[li
     chosen = limits.on_modules(model.parts)
     for name, part in open_parts(model, list(chosen)):
         limit = chosen[name]
-        _, report = _decide(part, alone, Limits.of(max_bound=limit, tolerance=limits.tolerance), None)
+        _, report = decide(part, alone, Limits.of(max_bound=limit, tolerance=limits.tolerance), None)
         checks.append(judge_module(name, report, limit, limits.tolerance))
         assumptions += report.assumptions
     return checks, assumptions

@@ -50,7 +50,7 @@ def estimate(
         any_size: Prove one bound for every size of the spatial axes.
         tight: Optimise the network's bound, and search longer for its `lower`.
         gap: Branch until `upper <= (1 + gap) * lower`, or until a fixed count of work is done.
-        timeout: Branch for this many seconds, in place of that count.
+        timeout: End the whole run in about this many seconds, in place of that count.
         device: Where certificates are computed. The default is CUDA where present.
         seed: Seeds the searches. Every seed gives valid bounds.
 
@@ -65,6 +65,4 @@ def estimate(
     notices = measured.save_certificate(certificate)
     if witness is not None:
         measured.save_witness(witness)
-    if settings.timeout and not settings.gap:
-        notices += ("Without --gap, `estimate` does not branch, so --timeout limits nothing.",)
     return measured.unless_interrupted(replace(measured.report, notices=(*measured.report.notices, *notices)))

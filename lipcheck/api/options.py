@@ -9,7 +9,8 @@ from typing import Any, ParamSpec, TypedDict, TypeVar
 
 import torch
 
-from lipcheck.api.settings import Settings
+from lipcheck import deadline
+from lipcheck.api.settings import Settings, positive
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -52,7 +53,10 @@ class SearchOptions(Options, total=False):
 
 
 def takes(options: type) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """Spell out a function's `**options` in its signature, for `help`, and refuse any other keyword."""
+    """Spell out a function's `**options` in its signature, for `help`, and refuse any other keyword.
+
+    A `timeout` starts the run's clock here, before anything is read.
+    """
     shared = inspect.signature(Settings.of).parameters
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -63,7 +67,8 @@ def takes(options: type) -> Callable[[Callable[Arguments, Result]], Callable[Arg
         @wraps(function)
         def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             signature.bind(*args, **kwargs)
-            return function(*args, **kwargs)
+            with deadline.within(positive(kwargs.get("timeout"), "timeout")):
+                return function(*args, **kwargs)
 
         checked.__signature__ = signature  # type: ignore[attr-defined]
         return checked

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,17 +64,6 @@ def _checked(box: Box) -> Box:
             f"The input range is empty or a single point: LO must be below HI. {_FORMS}", "input_range"
         )
     return box
-
-
-def describe_range(box: Box) -> list[float] | dict[str, Any]:
-    """For reports: equal boxes give equal descriptions, and others do not. Stored baselines hold these."""
-    lo, hi = box.lo.min().item(), box.hi.max().item()
-    if (box.lo == lo).all() and (box.hi == hi).all():
-        return [lo, hi]
-    digest = hashlib.sha256(
-        repr(tuple(box.lo.shape)).encode() + box.lo.numpy().tobytes() + box.hi.numpy().tobytes()
-    )
-    return {"lo": lo, "hi": hi, "sha256": digest.hexdigest()}
 
 
 def input_boxes(box: Box | None, graph: Graph) -> dict[Value, Box]:

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lipcheck.api.arrays import describe
-from lipcheck.api.ranges import describe_range, read_centre, read_range
+from lipcheck.api.descriptions import describe, describe_range, describe_sample
+from lipcheck.api.ranges import read_centre, read_range
 from lipcheck.api.request import read_examples, read_fixed, read_shapes
 from lipcheck.api.scales import read_scale
 from lipcheck.errors import SettingError, UsageError
@@ -110,11 +110,6 @@ class Settings:
             )
         if self.request.input_shapes and self.request.example_inputs is not None:
             raise UsageError("`example_inputs` tells the shapes, so leave out `input_shape`.")
-        if self.timeout and not (self.gap or (self.tight and self.has_region)):
-            raise SettingError(
-                "--timeout limits the branching that --gap asks for. Add --gap, such as --gap 0.01.",
-                "timeout",
-            )
         for name in ("around", "gap", "gains") if self.any_size else ():
             if name in self.given:
                 raise SettingError(
@@ -146,7 +141,7 @@ class Settings:
 
     def to_options(self, request: Request) -> dict[str, Any]:
         """For a report. `request` is the model's, as it may have been loaded earlier, with other options."""
-        arrays = {"around": self.around, "input_scale": self.input_scale, "output_scale": self.output_scale}
+        arrays = {"input_scale": self.input_scale, "output_scale": self.output_scale}
         plain = ("within", "minus_identity", "any_size", "tight", "gap", "timeout", "seed", "device")
         return {
             "norm": self.norm.name,
@@ -155,6 +150,7 @@ class Settings:
             "arch": request.arch,
             "module": request.module,
             "fix": {name: describe(value) for name, value in request.fix} or None,
+            "around": None if self.around is None else describe_sample(self.around),
             **{name: None if array is None else describe(array) for name, array in arrays.items()},
             **{name: getattr(self, name) for name in plain},
         }

@@ -124,7 +124,7 @@ PROBLEM = {
 }
 SEARCH = {
     "gap": _effort(float, "G", "Branch until upper <= (1 + G) * lower, or until a fixed count of work."),
-    "timeout": _effort(float, "S", "Branch for this many seconds, in place of that count."),
+    "timeout": _effort(float, "S", "End the whole run in about this many seconds, in place of that count."),
     "gains": switch(
         "--gains/--no-gains", "Also bound each output's slope in each input.", under=Section.function
     ),

@@ -110,7 +110,6 @@ def test_a_union_of_boxes_is_bounded_on_its_hull(tmp_path):
         ({"gap": 0}, "--gap must be a positive"),
         ({"gap": math.nan}, "--gap must be a finite"),
         ({"gap": 0.1, "timeout": -1}, "--timeout must be a positive"),
-        ({"timeout": 5}, "Add --gap"),
         ({"input_scale": "1,0"}, "--input-scale must be positive"),
         ({"output_scale": -2}, "--output-scale must be positive"),
         ({"output_scale": math.inf}, "--output-scale must be positive"),
