@@ -2,47 +2,74 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from decimal import Context, Decimal
+
+import numpy as np
+
+MOST_WORDS = 5_000_000
+"""Names, numbers and opening brackets. An input with two limits takes 16."""
+ARITHMETIC = Context(prec=700, traps=[])
+"""Has digits for the whole range of float64, so that no limit is lost where terms cancel."""
+NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 _DEEPEST = 100
+_INDEX = re.compile(r"\[[0-9,]*+\s[0-9,\s]*+\]")
+_TOKEN = re.compile(r"([()])([^()]*)")
+_ONE, _ZERO, _UNKNOWN = Decimal(1), Decimal(0), Decimal("nan")
 
-_TOKEN = re.compile(r";[^\r\n]*|[()]|\w*\[[^][()]*\]|[^\s();]+")
-_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-
-Linear = dict[str | None, float]
-"""The coefficient of each variable, and under None the constant."""
+Linear = dict[str | None, Decimal]
+"""The coefficient of each variable, and under None the constant. NaN where the term is not linear."""
 
 
 class Form(list["Form | str"]):
     """What stands between two brackets."""
 
-    line = 0
+    __slots__ = ("line",)
+    line: int
 
 
-def parse(text: str) -> Form:
-    stack = [Form()]
-    for line, content in enumerate(re.split(r"\r\n?|\n", text), 1):
-        for token in _TOKEN.findall(content):
-            if token == "(":
-                if len(stack) > _DEEPEST:
-                    raise ValueError(f"line {line} is past the limit of {_DEEPEST} open brackets")
-                stack[-1].append(form := Form())
-                form.line = line
-                stack.append(form)
-            elif token[0] == ";":
-                continue
-            elif len(stack) == 1:
-                raise ValueError(f"line {line} has {token[:20]!r} outside any command")
-            elif token == ")":
-                stack.pop()
-            else:
-                stack[-1].append("".join(token.split()))
-    if len(stack) > 1:
-        raise ValueError(f"the bracket on line {stack[1].line} is never closed")
-    return stack[0]
+def commands(text: str) -> Iterator[Form]:
+    """One at a time, so that a large file is never held as a tree."""
+    text = re.sub(r";.*", "", text.replace("\r\n", "\n").replace("\r", "\n"))
+    if _count_words(text) > MOST_WORDS:
+        raise ValueError(f"it is past the limit of {MOST_WORDS:,} names, numbers and brackets")
+    # The leading bracket puts whatever precedes the first command after a token, like all other words.
+    stack, line = [], 1
+    for token in _TOKEN.finditer(")" + text):
+        bracket, rest = token.groups()
+        words = (_INDEX.sub(_without_spaces, rest) if "[" in rest else rest).split()
+        if bracket == "(":
+            if len(stack) >= _DEEPEST:
+                raise ValueError(f"line {line} is past the limit of {_DEEPEST} open brackets")
+            stack.append(form := Form(words))
+            form.line = line
+        elif len(stack) > 1:
+            form = stack.pop()
+            stack[-1] += form, *words
+        else:
+            if stack:
+                yield stack.pop()
+            elif token.start():
+                raise ValueError(f"line {line} has ')' outside any command")
+            if words:
+                line += rest.partition(words[0])[0].count("\n")
+                raise ValueError(f"line {line} has {words[0][:20]!r} outside any command")
+        line += rest.count("\n")
+    if stack:
+        raise ValueError(f"the bracket on line {stack[0].line} is never closed")
+
+
+def _without_spaces(index: re.Match[str]) -> str:
+    return "".join(index[0].split())
+
+
+def _count_words(text: str) -> int:
+    # Spaces and both brackets come first in ASCII.
+    in_word = np.frombuffer(text.encode(errors="replace"), np.uint8) > ord(")")
+    return text.count("(") + int(np.count_nonzero(in_word[1:] > in_word[:-1]))
 
 
 def split(form: Form | str) -> tuple[str, list[Form | str]]:
@@ -53,47 +80,37 @@ def split(form: Form | str) -> tuple[str, list[Form | str]]:
     return form[0], form[1:]
 
 
-def linear(term: Form | str, variables: Container[str], line: int) -> Linear | None:
-    """None for a product or a quotient of variables."""
+def linear(term: Form | str, variables: Container[str], line: int) -> Linear:
+    """To be called in the context `ARITHMETIC`."""
     if isinstance(term, str):
         if term in variables:
-            return {term: 1.0}
-        if not _NUMBER.fullmatch(term):
-            raise ValueError(f"{term[:20]!r} on line {line} is neither a number nor declared")
-        return {None: float(term)}
+            return {term: _ONE}
+        if not NUMBER.fullmatch(term):
+            raise ValueError(f"{term[:20]!r} on line {line} is neither a number nor declared above")
+        return {None: ARITHMETIC.create_decimal(term)}
     head, terms = split(term)
     if head not in ("+", "-", "*", "/") or not terms:
         raise ValueError(f"the {head[:20]!r} on line {term.line} is not understood")
-    parts = [part for each in terms if (part := linear(each, variables, term.line)) is not None]
-    return _combined(head, parts) if len(parts) == len(terms) else None
-
-
-def _combined(operator: str, parts: list[Linear]) -> Linear | None:
-    first, *rest = parts
-    if operator == "+":
-        return _sum(parts)
-    if operator == "-":
-        return minus(first, _sum(rest)) if rest else _scaled(first, -1)
-    if operator == "*":
-        first, *rest = sorted(parts, key=lambda part: part.keys() == {None})
-    if any(part.keys() != {None} for part in rest):
-        return None
-    factor = math.prod(part[None] for part in rest)
-    if operator == "*":
-        return _scaled(first, factor)
-    return {name: value / factor for name, value in first.items()} if factor else None
-
-
-def minus(left: Linear, right: Linear) -> Linear:
-    return _sum([left, _scaled(right, -1)])
-
-
-def _scaled(linear: Linear, factor: float) -> Linear:
-    return {name: factor * value for name, value in linear.items()}
-
-
-def _sum(parts: list[Linear]) -> Linear:
-    total: Linear = {}
-    for name, value in itertools.chain(*(part.items() for part in parts)):
-        total[name] = total.get(name, 0.0) + value
+    parts = (linear(each, variables, term.line) for each in terms)
+    if head in ("*", "/"):
+        return _product(list(parts), divide=head == "/")
+    total = {} if head == "-" and len(terms) == 1 else next(parts)
+    for part in parts:
+        add(total, part, 1 if head == "+" else -1)
     return total
+
+
+def add(total: Linear, part: Linear, sign: int) -> Linear:
+    """In place."""
+    for name, value in part.items():
+        total[name] = total.get(name, _ZERO) + sign * value
+    return total
+
+
+def _product(parts: list[Linear], *, divide: bool) -> Linear:
+    first, *rest = parts if divide else sorted(parts, key=lambda part: part.keys() == {None})
+    if all(part.keys() == {None} for part in rest):
+        factor = math.prod((part[None] for part in rest), start=_ONE)
+        if factor or not divide:
+            return {name: value / factor if divide else value * factor for name, value in first.items()}
+    return {name: _UNKNOWN for part in parts for name in part}

@@ -1,11 +1,13 @@
 import gzip
 import itertools
+import operator
 import random
 
 import pytest
+import torch
 
 from lipcheck.errors import UsageError
-from lipcheck.formats import vnnlib
+from lipcheck.formats import smtlib, vnnlib
 from lipcheck.formats.vnnlib import is_vnnlib, read_vnnlib
 
 DECLARED = "; a (comment\n" + "".join(f"(declare-const {name} Real)\n" for name in ("X_1", "X_0", "Y_0"))
@@ -23,6 +25,7 @@ def read(tmp_path, content):
     [
         "(and (>= X_0 (- 0.5)) (>= 2e0 X_0))",
         "(<= (/ -1 2) X_0 +2.)",
+        "(and (=> (<= 1 2) (>= X_0 -0.5)) (<= (+ X_0 1e40) (+ 1e40 2)) (or true (<= X_0 0)))",
         "(and (<= (* -2 X_0) 1) (< (- X_0 1) 1) (<= X_0 7))",
         "(not (or (< X_0 -.5) (> X_0 2)))",
         "(or (and (<= -0.5 X_0 2) (<= Y_0 0)) (and (<= -0.5 X_0 2) (>= Y_0 X_0)) (<= 5 X_0 4))",
@@ -30,7 +33,7 @@ def read(tmp_path, content):
 )
 def test_spellings_of_one_box(tmp_path, first):
     hull = read(tmp_path, f"{DECLARED}{SECOND}(assert {first})")
-    assert (hull.lo.tolist(), hull.hi.tolist(), hull.boxes, hull.notices) == ([-0.5, 3], [2, 4], 1, ())
+    assert (hull.lo.tolist(), hull.hi.tolist(), len(hull.cases), hull.notices) == ([-0.5, 3], [2, 4], 1, ())
 
 
 @pytest.mark.parametrize(
@@ -58,31 +61,77 @@ def test_the_second_version_of_the_language(tmp_path):
 
 def test_a_hull_says_that_it_is_one(tmp_path):
     hull = read(tmp_path, f"{DECLARED}{SECOND}(assert (or (<= 0 X_0 1) (= X_0 7)))")
-    assert (hull.lo[0], hull.hi[0], hull.boxes) == (0, 7, 2)
+    assert (hull.lo[0], hull.hi[0], hull.is_box) == (0, 7, False)
+    assert [(lo.tolist(), hi.tolist()) for lo, hi in hull.cases] == [([0, 3], [1, 4]), ([7, 3], [7, 4])]
     assert "hull of the 2 boxes" in hull.notices[0]
     assert "left out" in read(tmp_path, PLAIN + "(assert (<= (+ X_0 X_1) 3))").notices[0]
 
 
+@pytest.mark.parametrize("relation", ["==", "!=", "=", "distinct", "<"])
+@pytest.mark.parametrize("form", ["({} Y_0 1)", "(not ({} Y_0 X_0))", "({} (* Y_0 Y_0) 1 Y_0)"])
+def test_conditions_on_outputs_play_no_part(tmp_path, relation, form):
+    hull = read(tmp_path, f"{PLAIN}(assert {form.format(relation)})")
+    assert (hull.lo.tolist(), hull.hi.tolist(), hull.is_box, hull.notices) == ([-0.5, 3], [2, 4], True, ())
+
+
+RELATIONS = {"<=": operator.le, "<": operator.lt, ">=": operator.ge, ">": operator.gt}
+
+
+def random_formula(rng, depth, relations, factors):
+    """Its text, and whether a point meets it."""
+    if not depth:
+        (a, b), edge, word = rng.choice(factors), rng.randint(0, 4), rng.choice(list(relations))
+        text = f"({word} (+ (* {a} X_0) (* X_1 {b})) {edge})"
+        return text, lambda x: relations[word](a * x[0] + b * x[1], edge)
+    word, join = rng.choice([("and", all), ("or", any)])
+    parts = [random_formula(rng, depth - 1, relations, factors) for _ in range(2)]
+    text = f"({word} {parts[0][0]} {parts[1][0]})"
+    if "<" in relations and rng.random() < 0.3:
+        return f"(not {text})", lambda x: not join(holds(x) for _, holds in parts)
+    return text, lambda x: join(holds(x) for _, holds in parts)
+
+
+def on_a_square(tmp_path, text):
+    return read(tmp_path, f"{DECLARED}(assert (and (<= 0 X_0 4) (<= 0 X_1 4)))(assert {text})")
+
+
 def test_the_hull_is_that_of_the_points_which_meet_a_random_formula(tmp_path):
-    rng = random.Random(0)
-
-    def formula(depth):
-        if not depth:
-            axis, edge, below = rng.randrange(2), rng.randint(0, 4), rng.random() < 0.5
-            return (
-                f"({'<=' if below else '>='} X_{axis} {edge})",
-                lambda x: x[axis] <= edge if below else x[axis] >= edge,
-            )
-        word, join = rng.choice([("and", all), ("or", any)])
-        parts = [formula(depth - 1) for _ in range(2)]
-        return f"({word} {parts[0][0]} {parts[1][0]})", lambda x: join(holds(x) for _, holds in parts)
-
+    rng, grid = random.Random(0), list(itertools.product(range(5), repeat=2))
     for _ in range(60):
-        text, holds = formula(3)
-        if points := list(filter(holds, itertools.product(range(5), repeat=2))):
-            hull = read(tmp_path, f"{DECLARED}(assert (and (<= 0 X_0 4) (<= 0 X_1 4)))(assert {text})")
+        text, holds = random_formula(rng, 3, {"<=": operator.le, ">=": operator.ge}, [(1, 0), (0, 1)])
+        if points := list(filter(holds, grid)):
+            hull = on_a_square(tmp_path, text)
             assert hull.lo.tolist() == [min(axis) for axis in zip(*points, strict=True)]
             assert hull.hi.tolist() == [max(axis) for axis in zip(*points, strict=True)]
+            assert hull.contains(torch.tensor(grid).double()).tolist() == list(map(holds, grid))
+
+
+def test_a_point_is_inside_only_if_it_meets_a_random_formula(tmp_path):
+    rng, relations = random.Random(0), RELATIONS | {"==": operator.eq, "!=": operator.ne}
+    points = [*itertools.product(range(5), repeat=2)] + [
+        (4 * rng.random(), 4 * rng.random()) for _ in range(40)
+    ]
+    for _ in range(100):
+        text, holds = random_formula(rng, 2, relations, [(1, 0), (0, 1), (-1, 0), (1, 1), (2, -1)])
+        if (truth := torch.tensor(list(map(holds, points)))).any():
+            hull, x = on_a_square(tmp_path, text), torch.tensor(points, dtype=torch.float64)
+            inside, in_hull = hull.contains(x), ((hull.lo <= x) & (x <= hull.hi)).all(1)
+            assert (inside <= truth).all() and (truth <= in_hull).all()
+            assert inside[25:].equal(truth[25:])  # Only on an edge can it not tell.
+            assert not hull.is_box or in_hull.equal(truth)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["(assert (<= (* X_0 X_1) 1))", "(declare-const r Real)(assert (<= X_0 r))", "(assert (<= X_0 (/ 9 0)))"],
+)
+def test_no_point_is_inside_a_condition_that_is_not_understood(tmp_path, text):
+    hull = read(tmp_path, PLAIN + text)
+    assert not hull.is_box and not hull.contains(torch.tensor([[1.0, 3.5]]))
+
+
+def test_any_two_terms_may_be_the_equal_ones(tmp_path):
+    assert on_a_square(tmp_path, "(not (distinct X_0 1 3))").hi[0] == 3
 
 
 @pytest.mark.parametrize(
@@ -111,3 +160,6 @@ def test_limits(tmp_path, monkeypatch):
         read(tmp_path, PLAIN + "(assert (or (<= X_0 1) (<= X_1 3.5)))" * 30)
     with pytest.raises(UsageError, match="past the limit"):
         read(tmp_path, gzip.compress(b" " * (vnnlib.MOST_BYTES + 1), 1))
+    monkeypatch.setattr(smtlib, "MOST_WORDS", 100)
+    with pytest.raises(UsageError, match="past the limit of 100 names"):
+        read(tmp_path, PLAIN * 3)
