@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lipcheck import interrupts as _interrupts
 from lipcheck.errors import (
     ConvergenceError,
     Interrupted,
@@ -77,12 +78,13 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `lipcheck --help` should not pay.
-    if name == "nn":
-        return import_module("lipcheck.nn")
     if name not in __all__:
         raise AttributeError(f"module 'lipcheck' has no attribute {name!r}")
-    home = next((home for home, names in _HOMES.items() if name in names), f"api.{name}")
-    return getattr(import_module(f"lipcheck.{home}"), name)
+    with _interrupts.deferred():
+        if name == "nn":
+            return import_module("lipcheck.nn")
+        home = next((home for home, names in _HOMES.items() if name in names), f"api.{name}")
+        return getattr(import_module(f"lipcheck.{home}"), name)
 
 
 def __dir__() -> list[str]:

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+from lipcheck import interrupts
 from lipcheck.errors import UsageError
 
 _DEVICE_FOLDERS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
@@ -30,6 +31,7 @@ def staged(destination: Path) -> Iterator[Path]:
     try:
         with _drafting(destination) as draft:
             yield draft
+            interrupts.raise_if_pending()
     except OSError as error:
         raise UsageError(
             f"Cannot write {destination}: {error.strerror or error}. Nothing was changed. "

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from lipcheck.errors import LipcheckError
+from lipcheck.errors import LipcheckError, UsageError
 from lipcheck.progress import track
 
 if TYPE_CHECKING:
@@ -47,6 +47,17 @@ def exchange(value: Result) -> list[Result]:
                 "Another rank stopped before it had finished. See its log, and run again."
             ) from error
     return values
+
+
+def require_alike(facts: Mapping[str, object]) -> None:
+    """Shares of a proof add up only if they are about the same thing. Every rank raises, or none."""
+    first, *others = exchange(dict(facts))
+    for number, other in enumerate(others, 1):
+        if names := [name for name in first | other if first.get(name) != other.get(name)]:
+            raise UsageError(
+                f"Ranks 0 and {number} differ in the {names[0]}, so they cannot share work. "
+                "Give every rank the same files, and the same version of lipcheck."
+            )
 
 
 @contextmanager

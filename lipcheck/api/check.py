@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Unpack
 from lipcheck.api.decision import decide
 from lipcheck.api.destinations import File
 from lipcheck.api.load import ModelLike, open_model, open_parts
-from lipcheck.api.measure import measure, require_writable
+from lipcheck.api.measure import CutShort, measure, require_writable
 from lipcheck.api.options import SearchOptions, takes
 from lipcheck.api.settings import Settings
-from lipcheck.errors import UsageError
+from lipcheck.errors import Interrupted, UsageError
 from lipcheck.files import write_text
 from lipcheck.formats.model import Model
-from lipcheck.gate import Limits, judge_module
+from lipcheck.gate import Limits, judge, judge_module
 from lipcheck.ranks import rank
 from lipcheck.report import Check, Report
 
@@ -77,17 +77,21 @@ def check(
     model = open_model(module_or_path, settings)
     require_writable(model, certificate=certificate)
     modules, assumptions = _check_modules(model, settings, limits)
-    # What becomes a baseline is measured as if there were no limits.
-    fresh = measure(model, settings, data=data) if destination else None
-    earlier = _own_baseline(fresh.report) if fresh else earlier
-    measured, report = decide(model, settings, limits, earlier, data, fresh)
+    try:
+        # What becomes a baseline is measured as if there were no limits.
+        fresh = measure(model, settings, data=data) if destination else None
+        earlier = _own_baseline(fresh.report) if fresh else earlier
+        measured, report = decide(model, settings, limits, earlier, data, fresh)
+    except CutShort as early:
+        measured, report = early.measured, judge(early.measured.report, limits, earlier)
     report = replace(
         report,
         checks=(*(report.checks or ()), *modules),
         assumptions=tuple(dict.fromkeys((*report.assumptions, *assumptions))),
         notices=(*report.notices, *measured.save_certificate(certificate)),
     )
-    measured.unless_interrupted(report)
+    if measured.findings.interrupted:
+        raise Interrupted(report)
     return _update(destination, fresh.report, report) if destination and fresh else report
 
 

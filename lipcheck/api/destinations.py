@@ -1,19 +1,18 @@
-"""Where a command's files go. What would fail, mislead or destroy the model is refused at the start."""
+"""Where a new model goes. A name that would mislead about its format is refused at the start."""
 
 from __future__ import annotations
 
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
 
+from lipcheck.api.footprint import Footprint, default_output, require_no_clash
 from lipcheck.errors import ModelError, UsageError
 from lipcheck.formats.detect import detect
 from lipcheck.formats.model import Model
 
 File = str | os.PathLike[str]
 
-_EXTENSION = re.compile(r"(\.(onnx\.gz|\w+\.index\.json|pth?\.tar|[a-z]\w*))?$", re.IGNORECASE)
 _TORCH = ("pytorch", "pytorch-legacy", "pickle", "torchscript", "pt2")
 _FORMATS_OF_EXTENSION = {
     ".onnx": ("onnx",), ".safetensors": ("safetensors",), ".json": ("shards",), ".pt": _TORCH, ".pth": _TORCH,
@@ -38,17 +37,8 @@ def destination_for(
         return None
     source = Path(model.source.path)
     if output is not None:
-        instead = ", or replace it with --in-place"
-        return _in_format(
-            new_file(output, model, may_be_folder=source.is_dir(), instead=instead),
-            source,
-            model.source.format,
-        )
-    if in_place:
-        return source
-    if source.is_dir():
-        return _named(source).with_name(f"{_named(source).name}.{label}")
-    return source.with_name(_EXTENSION.sub(rf".{label}\g<0>", source.name, count=1))
+        return _in_format(new_file(output, model), source, model.source.format)
+    return source if in_place else default_output("finetune" if label == "finetuned" else "normalize", source)
 
 
 def _in_format(output: Path, source: Path, format: str) -> Path:
@@ -69,7 +59,6 @@ def _in_format(output: Path, source: Path, format: str) -> Path:
 
 
 def _holds_something_else(output: Path, format: str) -> bool:
-    """Such as the model's own external data, one of its shards, or its code."""
     if not output.is_file() or not output.stat().st_size:
         return False
     if format == "onnx":  # It has no signature by which to tell it from its data.
@@ -82,11 +71,7 @@ def _holds_something_else(output: Path, format: str) -> bool:
 def implicit_destination(model: Model, output: File | None) -> Path | None:
     """A .pt or .onnx file, whatever the model's format was. None for a module that is not to be saved."""
     if output is None:
-        source = model.source.path and _named(Path(model.source.path))
-        if not source:
-            return None
-        stem = source.name if source.is_dir() else Path(source.name.removesuffix(".gz")).stem
-        return source.with_name(f"{stem}.implicit.pt")
+        return default_output("implicit", Path(model.source.path)) if model.source.path else None
     path = new_file(output, model)
     formats = _FORMATS_OF_EXTENSION.get(path.suffix.lower(), ("pytorch",))
     if {"pytorch", "onnx"}.isdisjoint(formats) or path.suffix.lower() in (".gz", ".pt2"):
@@ -94,16 +79,6 @@ def implicit_destination(model: Model, output: File | None) -> Path | None:
     return path
 
 
-def new_file(given: File, model: Model, *, may_be_folder: bool = False, instead: str = "") -> Path:
-    path = Path(given).expanduser()
-    if model.source.path and path.exists() and path.samefile(model.source.path):
-        raise UsageError(f"{path} is the model itself, and would be lost. Choose another name{instead}.")
-    if path.is_dir() and not may_be_folder:
-        raise UsageError(f"Cannot write {path}: it is a folder. Give the name of a file.")
-    if not path.parent.is_dir():
-        raise UsageError(f"Cannot write {path}: there is no folder {path.parent}. Create it first.")
-    return path
-
-
-def _named(source: Path) -> Path:
-    return source.resolve() if source.name in ("", "..") else source
+def new_file(given: File, model: Model) -> Path:
+    require_no_clash([Footprint.of("normalize", model.source.path, {"output": given})])
+    return Path(given).expanduser()

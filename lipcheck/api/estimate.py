@@ -7,9 +7,10 @@ from typing import Any, Unpack
 
 from lipcheck.api.destinations import File
 from lipcheck.api.load import ModelLike, open_model
-from lipcheck.api.measure import measure, require_writable
+from lipcheck.api.measure import CutShort, measure, on_closing_the_gap, require_writable
 from lipcheck.api.options import SearchOptions, takes
 from lipcheck.api.settings import Settings
+from lipcheck.errors import Interrupted
 from lipcheck.report import Report
 
 
@@ -61,8 +62,15 @@ def estimate(
     settings = Settings.of(**options)
     model = open_model(module_or_path, settings)
     require_writable(model, witness=witness, certificate=certificate)
-    measured = measure(model, settings, data=data)
+    try:
+        measured = measure(model, settings, data=data)
+    except CutShort as early:
+        measured = early.measured
     notices = measured.save_certificate(certificate)
     if witness is not None:
         measured.save_witness(witness)
-    return measured.unless_interrupted(replace(measured.report, notices=(*measured.report.notices, *notices)))
+    notices += tuple(on_closing_the_gap(measured.report, settings))
+    report = replace(measured.report, notices=(*measured.report.notices, *notices))
+    if measured.findings.interrupted:
+        raise Interrupted(report)
+    return report

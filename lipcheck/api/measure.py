@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from lipcheck import interrupts
 from lipcheck.analysis import Findings, analyse, analyse_weights
+from lipcheck.api.arrays import read_npz
 from lipcheck.api.data import read_inputs
 from lipcheck.api.destinations import File, new_file
 from lipcheck.api.problem import (
@@ -23,7 +27,7 @@ from lipcheck.api.problem import (
 )
 from lipcheck.api.settings import Settings
 from lipcheck.api.sizes import size_assumption
-from lipcheck.errors import Interrupted, UsageError
+from lipcheck.errors import UsageError
 from lipcheck.files import staged
 from lipcheck.formats.model import Model
 from lipcheck.graph import Graph
@@ -45,13 +49,16 @@ class Measurement:
             return ()
         if self.report.network.status != "certified":
             return (f"There is no bound to prove, so {path} was not written.",)
+        path = Path(path).expanduser()
+        if self.findings.interrupted and _claim_in(path) <= self.findings.certificate.log10_upper:
+            return (f"{path} is kept, as it claims a bound at least as low as this unfinished run's.",)
         made_for = {
             **self.report.options,
             "input_shapes": list(self.report.input_shapes.values()),
             "depends_on_limit": self.report.network.depends_on_limit,
         }
         if rank() == 0:
-            replace(self.findings.certificate, made_for=strict_json(made_for)).save(Path(path).expanduser())
+            replace(self.findings.certificate, made_for=strict_json(made_for)).save(path)
         return ()
 
     def save_witness(self, path: File) -> None:
@@ -61,24 +68,40 @@ class Measurement:
             raise UsageError("No slope was observed, as the model cannot be run here. Leave out --witness.")
         shape = graph.inputs[0].shape if len(graph.inputs) == 1 else (-1,)
         first, second = in_model_units(torch.stack([witness.first, witness.second]), graph, self.settings)
-        if rank() == 0:
-            with staged(Path(path).expanduser()) as draft, draft.open("wb") as file:
+        path = Path(path).expanduser()
+        if rank() == 0 and not (self.findings.interrupted and _slope_in(path) >= witness.slope):
+            with staged(path) as draft, draft.open("wb") as file:
                 np.savez(file, x1=first.reshape(shape), x2=second.reshape(shape), slope=witness.slope)
 
-    def unless_interrupted(self, report: Report) -> Report:
-        if self.findings.interrupted:
-            raise Interrupted(report)
-        return report
+
+class CutShort(KeyboardInterrupt):
+    """Ctrl-C ended a search. Only a command that can report an unfinished measurement catches this."""
+
+    def __init__(self, measured: Measurement) -> None:
+        super().__init__()
+        self.measured = measured
+
+
+def _claim_in(certificate: Path) -> float:
+    """Its logarithm. NaN, which wins no comparison, where there is no certificate."""
+    with suppress(UsageError):
+        return Certificate.load(certificate).log10_upper
+    return math.nan
+
+
+def _slope_in(witness: Path) -> float:
+    with suppress(UsageError, TypeError, ValueError):
+        return float(read_npz(witness, ["slope"])["slope"])
+    return math.nan
 
 
 def require_writable(model: Model, **outputs: File | None) -> None:
-    """Refuse before the long work what would fail, or destroy the model, after it."""
+    """Refuse before the long work what would fail after it."""
     for name, given in outputs.items():
-        if given is None:
-            continue
-        if model.graph is None:
+        if given is not None and model.graph is None:
             raise needs_graph(name)
-        new_file(given, model)
+        if given is not None:
+            new_file(given, model)
 
 
 @torch.inference_mode(False)
@@ -95,6 +118,7 @@ def measure(
     replaying: Certificate | None = None,
 ) -> Measurement:
     """`observe`, `refine` and `limit` are those of `Effort`. With a certificate, nothing is searched for."""
+    interrupts.raise_if_pending()
     graph, effort = graph_of(model, settings), settings.effort(observe=observe, refine=refine, limit=limit)
     assumptions = assumptions_of(model, settings)
     if graph is None:
@@ -120,7 +144,11 @@ def measure(
         ),
         gains=findings.gains,
     )
-    return Measurement(report, findings, graph, settings)
+    measured = Measurement(report, findings, graph, settings)
+    if findings.interrupted:
+        interrupts.heed()
+        raise CutShort(measured)
+    return measured
 
 
 def _unused(findings: Findings, settings: Settings) -> Iterator[str]:
@@ -140,6 +168,13 @@ def _on_the_gap(findings: Findings, settings: Settings) -> Iterator[str]:
     if network.depends_on_limit:
         yield "The search ended before the gap was reached, as it stops once the limit is decided."
         return
+    yield "The gap was not reached, and both ends hold all the same."
+
+
+def on_closing_the_gap(report: Report, settings: Settings) -> Iterator[str]:
+    """For a run whose user wants a closer bound. A gate that has passed needs none."""
+    if report.network.gap_reached is not False or report.network.depends_on_limit:
+        return
     longer = "a longer --timeout" if settings.timeout else "more time with --timeout SECONDS"
     smaller = "a smaller region" if settings.has_region else "an --input-range"
-    yield f"The gap was not reached, and both ends hold all the same. Give {longer}, or {smaller}."
+    yield f"To narrow the gap, give {longer}, or {smaller}."

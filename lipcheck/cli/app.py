@@ -1,9 +1,5 @@
 """The list of commands, and the one place where an outcome becomes an exit code."""
 
-import gc
-import os
-import signal
-import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from lipcheck import interrupts
+from lipcheck.cli import DONE, GATE_FAILED, TROUBLE
 from lipcheck.cli.certify import certify
 from lipcheck.cli.check import check
 from lipcheck.cli.command import Stopped
@@ -24,8 +22,6 @@ from lipcheck.cli.options import DEBUG
 from lipcheck.cli.terminal import say
 from lipcheck.cli.verify import verify
 from lipcheck.errors import Interrupted, LipcheckError
-
-DONE, GATE_FAILED, TROUBLE = 0, 1, 2
 
 app = typer.Typer(
     add_completion=False,
@@ -58,8 +54,7 @@ def _program(
     """
 
 
-def run(arguments: Sequence[str]) -> int:
-    """Run one command line and return its exit code."""
+def exit_code_of(arguments: Sequence[str]) -> int:
     try:
         typer.main.get_command(app).main(arguments, prog_name="lipcheck", windows_expand_args=False)
     except SystemExit as end:  # Typer's own codes include 1 and 130, and 1 is a verdict here.
@@ -76,13 +71,13 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _explain(error: BaseException) -> str:
+    if isinstance(error, Interrupted):
+        return "Interrupted. The report holds what had been proved by then."
+    if isinstance(error, KeyboardInterrupt) or interrupts.is_pending():  # It may come as any other error.
+        return "Interrupted."
     match error:
         case LipcheckError():
             return str(error)
-        case Interrupted():
-            return "Interrupted. The report holds what had been proved by then."
-        case KeyboardInterrupt():
-            return "Interrupted."
         case MemoryError():
             return "Out of memory. Try a smaller --input-shape, or a machine with more memory."
         case BrokenPipeError():
@@ -90,18 +85,3 @@ def _explain(error: BaseException) -> str:
         case OSError():
             return f"{error}."
     return f"Unexpected {type(error).__name__}: {error}\nRun again with --debug to see where."
-
-
-def main() -> None:
-    # Importing torch makes a million lasting objects, which the collector would walk over and over.
-    gc.set_threshold(200_000)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    code = run(sys.argv[1:])
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        try:
-            stream.flush()
-        except OSError:  # Python would flush again on its way out, and exit with 120.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-            code = TROUBLE
-    gc.freeze()
-    sys.exit(code)

@@ -1,8 +1,6 @@
 """`lipcheck check`."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import lipcheck
 from lipcheck.cli.command import command
@@ -13,13 +11,11 @@ from lipcheck.cli.options import (
     PROBLEM,
     SEARCH,
     STARTS,
-    by_name,
     option,
     switch,
 )
 from lipcheck.config import Job
-from lipcheck.errors import UsageError
-from lipcheck.gate.limits import DEFAULT_GROWTH, EVERY_LAYER
+from lipcheck.gate.limits import DEFAULT_GROWTH
 from lipcheck.render import Document
 from lipcheck.render.report import report_document
 
@@ -50,24 +46,4 @@ LIMITS = {
 )
 def check(job: Job) -> Document:
     """Exit 0 only if every limit is proved to hold."""
-    return report_document(lipcheck.check(job.model, **with_globs(job.options)))
-
-
-def with_globs(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A repeated flag, as the mapping that a config gives."""
-    parsed = dict(options)
-    if isinstance(flags := options.get("max_layer"), list):
-        parsed["max_layer"] = _by_glob(flags, "--max-layer", "a number or GLOB=NUMBER", EVERY_LAYER)
-    if isinstance(flags := options.get("max_module"), list):
-        parsed["max_module"] = _by_glob(flags, "--max-module", "GLOB=NUMBER", None)
-    return parsed
-
-
-def _by_glob(flags: Sequence[str], flag: str, form: str, default: str | None) -> dict[str, float]:
-    limits = {}
-    for glob, number in by_name(flags, flag, form, default).items():
-        try:
-            limits[glob] = float(number)
-        except ValueError as error:
-            raise UsageError(f"{flag} takes {form}, and `{number}` is no number.") from error
-    return limits
+    return report_document(lipcheck.check(job.model, **job.options))

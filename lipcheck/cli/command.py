@@ -9,13 +9,18 @@ from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
 
+from lipcheck import interrupts
+from lipcheck.api.footprint import Footprint, require_no_clash
+from lipcheck.cli.next_steps import with_next_steps
 from lipcheck.cli.options import CONFIG, DEBUG, FORMAT, MODEL, REPORT_FILE, REQUIRED_MODEL, by_name
-from lipcheck.cli.output import check_destination, format_for, require_distinct, write_report
-from lipcheck.cli.ranks import joined_ranks
+from lipcheck.cli.output import format_for, write_report
+from lipcheck.cli.ranks import joined_ranks, require_same_work
+from lipcheck.cli.spelling import OPTIONS_OF
 from lipcheck.cli.terminal import progress_bars, say
 from lipcheck.config import Job, plain_job, plan_jobs
 from lipcheck.errors import Interrupted, LipcheckError, SettingError, UsageError
-from lipcheck.ranks import rank
+from lipcheck.gate.limits import EVERY_LAYER
+from lipcheck.ranks import rank, rank_count
 from lipcheck.render import Document, printable
 from lipcheck.render.report import report_document
 
@@ -48,6 +53,8 @@ def command(
     written = ("witness",) if reads_certificate else ("witness", "certificate")
 
     def decorate(work: Work) -> Callable[..., None]:
+        OPTIONS_OF[work.__name__] = tuple(options)
+
         @wraps(work, assigned=("__name__", "__doc__"))
         def invoke(debug: bool, **flags: Any) -> None:
             try:
@@ -84,21 +91,49 @@ def _execute(work: Work, flags: dict[str, Any], written: Sequence[str]) -> bool:
     """`written` names the options that are files to write. A config never sets those."""
     asked_format, destination = flags.pop("format"), flags.pop("report_file", None)
     model = flags.pop("model")
-    if flags.get("fix"):
-        flags["fix"] = by_name(flags["fix"], "--fix", "NAME=VALUE")
+    flags = _with_mappings(flags)
     flags = {name: value for name, value in flags.items() if value is not None or name not in written}
     jobs = plan_jobs(model, flags.pop("config"), flags) if "config" in flags else [plain_job(model, flags)]
-    _check_outputs(jobs, destination, written)
+    runs = _footprints(work.__name__, jobs, destination, written)
+    if rank_count() > 1:
+        require_same_work(runs)
+    if rank() == 0:
+        require_no_clash(runs)
     format = asked_format or format_for(destination) or jobs[0].format
     documents: list[Document] = []
     for job in jobs:
         try:
             documents.append(_handle(work, job, named=len(jobs) > 1))
         except Interrupted as early:
+            if destination and destination.is_file() and destination.stat().st_size:
+                _notify([f"{destination} is kept, as a finished run wrote it. This report goes to stdout."])
+                destination = None
             _report([*documents, report_document(early.report)], format, destination)
             raise
+        interrupts.raise_if_pending()
     _report(documents, format, destination)
     return not any(document.failed for document in documents)
+
+
+def _with_mappings(flags: dict[str, Any]) -> dict[str, Any]:
+    """Each repeated flag as the mapping that a config gives."""
+    if given := flags.get("fix"):
+        flags["fix"] = by_name(given, "--fix", "NAME=VALUE")
+    if given := flags.get("max_layer"):
+        flags["max_layer"] = _by_glob(given, "--max-layer", "a number or GLOB=NUMBER", EVERY_LAYER)
+    if given := flags.get("max_module"):
+        flags["max_module"] = _by_glob(given, "--max-module", "GLOB=NUMBER", None)
+    return flags
+
+
+def _by_glob(flags: Sequence[str], flag: str, form: str, default: str | None) -> dict[str, float]:
+    limits = {}
+    for glob, number in by_name(flags, flag, form, default).items():
+        try:
+            limits[glob] = float(number)
+        except ValueError as error:
+            raise UsageError(f"{flag} takes {form}, and `{number}` is no number.") from error
+    return limits
 
 
 def _report(documents: Sequence[Document], format: str, destination: Path | None) -> None:
@@ -110,25 +145,26 @@ def _report(documents: Sequence[Document], format: str, destination: Path | None
                 _recap_failures(document)
 
 
-def _check_outputs(jobs: Sequence[Job], destination: Path | None, written: Sequence[str]) -> None:
-    """Refuse before the long work what would fail, or destroy an input, after it."""
+def _footprints(
+    command: str, jobs: Sequence[Job], destination: Path | None, written: Sequence[str]
+) -> list[Footprint]:
     for name in ("output", *written):
         if len(jobs) > 1 and name in jobs[0].options:
             raise UsageError(
                 f"--{name} names one file, and the config has {len(jobs)} models. Name one MODEL."
             )
-    inputs = [path for job in jobs for path in job.inputs(apart_from=written)]
-    outputs = list(filter(None, [destination, *map(jobs[0].options.get, written)]))
-    for path in outputs:
-        check_destination(path, inputs)
-    require_distinct([*outputs, *filter(None, [jobs[0].options.get("output")])])
+    reports = [destination, *[None] * len(jobs)]  # All the models share one.
+    return [
+        Footprint.of(command, job.model, {**job.options, "config": job.config, "report_file": report})
+        for job, report in zip(jobs, reports, strict=False)
+    ]
 
 
 def _handle(work: Work, job: Job, *, named: bool) -> Document:
     _notify(job.notices)
     # A model's own code may print, and stdout is for the report alone.
     with _located(job, named), redirect_stdout(sys.stderr), progress_bars(rank() == 0):
-        return work(job)
+        return with_next_steps(work.__name__, job, work(job))
 
 
 def _recap_failures(document: Document) -> None:

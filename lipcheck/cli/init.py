@@ -6,7 +6,6 @@ from pathlib import Path
 import lipcheck
 from lipcheck.cli.command import command
 from lipcheck.cli.options import ANALYSIS, LOADING, PROBLEM, SEARCH, option
-from lipcheck.cli.output import check_destination
 from lipcheck.config import FILE_NAME, Job
 from lipcheck.config.values import is_built_in
 from lipcheck.errors import UsageError
@@ -35,7 +34,6 @@ def init(job: Job) -> Document:
     headroom, path = options.pop("headroom", _HEADROOM), options.pop("output", Path(FILE_NAME))
     if not 0 <= headroom < math.inf:
         raise UsageError(f"--headroom must be a finite number, 0 or more, not {headroom}.")
-    check_destination(path, job.inputs())
     if path.exists():
         raise UsageError(f"{path} already exists. Edit it, delete it, or write another file with -o.")
 

@@ -2,10 +2,8 @@
 
 import sys
 from collections.abc import Sequence
-from itertools import combinations
 from pathlib import Path
 
-from lipcheck.errors import UsageError
 from lipcheck.files import write_text
 from lipcheck.render import Document, render
 
@@ -23,24 +21,6 @@ _STDOUT = (None, Path("-"), Path("/dev/stdout"))
 
 def format_for(destination: Path | None) -> str | None:
     return _EXTENSIONS.get(destination.suffix.lower()) if destination else None
-
-
-def check_destination(destination: Path, inputs: Sequence[Path]) -> None:
-    if destination.is_dir():
-        raise UsageError(f"Cannot write {destination}: it is a folder. Give the name of a file.")
-    if not destination.parent.is_dir():
-        raise UsageError(f"Cannot write {destination}: there is no folder {destination.parent}. Create it.")
-    if any(destination.resolve() == path.resolve() for path in inputs):
-        renew = " A baseline is replaced with --update-baseline." * (format_for(destination) == "json")
-        raise UsageError(
-            f"{destination} is an input of this run and would be overwritten. Choose another file.{renew}"
-        )
-
-
-def require_distinct(outputs: Sequence[Path]) -> None:
-    for first, second in combinations(outputs, 2):
-        if first.resolve() == second.resolve():
-            raise UsageError(f"Two outputs would both be written to {first}. Give each a file of its own.")
 
 
 def write_report(documents: Sequence[Document], format: str, destination: Path | None) -> None:

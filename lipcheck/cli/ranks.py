@@ -9,19 +9,25 @@ from __future__ import annotations
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from lipcheck import interrupts
 from lipcheck.cli.terminal import say
-from lipcheck.ranks import among_ranks
+from lipcheck.files import sha256_of
+from lipcheck.ranks import among_ranks, require_alike
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
+    from lipcheck.api.footprint import Footprint
+
 WAIT_SECONDS = 15.0
 _POLL_SECONDS = 0.05
+_OF_ONE_RANK = ("device", "config")
 
 
 @contextmanager
@@ -30,7 +36,8 @@ def joined_ranks(purpose: str) -> Iterator[None]:
     if "MASTER_ADDR" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         yield
         return
-    import torch
+    with interrupts.deferred():
+        import torch
 
     store = None
     with suppress(KeyError, ValueError, OverflowError, OSError, RuntimeError):
@@ -48,6 +55,24 @@ def joined_ranks(purpose: str) -> Iterator[None]:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     with among_ranks(store, own, count):
         yield
+
+
+def require_same_work(runs: Sequence[Footprint]) -> None:
+    """The same flags are not enough: each rank reads its own disk, and finds its own config."""
+    facts: dict[str, Any] = {"list of models": len(runs)}
+    for place, run in enumerate(runs):
+        where = f" (model {place + 1})" * (len(runs) > 1)
+        own = {"model's files": [sha256_of(file) for file in run.members if not _is_hidden(file, run.model)]}
+        own |= {name: [sha256_of(file)] for name, file in run.side_files.items() if name != "config"}
+        settings = {name: value for name, value in run.settings.items() if name not in (*own, *_OF_ONE_RANK)}
+        facts |= {f"{name.replace('_', ' ')}{where}": value for name, value in (settings | own).items()}
+    require_alike(facts)
+
+
+def _is_hidden(file: Path, model: Path | None) -> bool:
+    """Such as the records that git and a hub's client keep in a folder, which differ between copies."""
+    parts = file.relative_to(model).parts if model and model.is_dir() else ()
+    return any(part.startswith(".") for part in parts)
 
 
 def _shared_store(own: int, deadline: float) -> Store:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import lipcheck
-from lipcheck.cli.check import LIMITS, with_globs
+from lipcheck.cli.check import LIMITS
 from lipcheck.cli.command import command
 from lipcheck.cli.options import ANALYSIS, LOADING, PROBLEM, SEARCH, option
 from lipcheck.config import Job
@@ -33,4 +33,4 @@ def verify(job: Job) -> Document:
         for name, value in job.options.items()
         if not (name in _FOR_CHECK and job.place_of((name,)))
     }
-    return report_document(lipcheck.verify(job.model, **with_globs(options)), "verify")
+    return report_document(lipcheck.verify(job.model, **options), "verify")

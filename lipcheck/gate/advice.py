@@ -17,12 +17,16 @@ _ROUNDING = 1e-3
 _OF_THE_NETWORK = ("until", "input_range", "around", "input_scale", "output_scale", "minus_identity")
 
 
+def tolerance_for(upper: float | None, limit: float) -> float | None:
+    """The power of ten that lets a bound pass, if only rounding keeps it from that."""
+    excess = upper / limit - 1 if upper and 0 < limit < math.inf else math.inf
+    return 10.0 ** math.ceil(math.log10(max(excess * 1.001, 1e-6))) if 0 <= excess < _ROUNDING else None
+
+
 def advise(check: Check, report: Report, baseline: Baseline | None) -> str | None:
     if check.verdict == "pass":
         return None
-    excess = check.upper / check.limit - 1 if check.upper and 0 < check.limit < math.inf else math.inf
-    if 0 <= excess < _ROUNDING:
-        tolerance = 10.0 ** math.ceil(math.log10(max(excess * 1.001, 1e-6)))
+    if tolerance := tolerance_for(check.upper, check.limit):
         return (
             "The bound is over the limit by no more than rounding can leave. "
             f"If that is acceptable, allow it with --tolerance {tolerance:g}."
@@ -39,17 +43,17 @@ def advise(check: Check, report: Report, baseline: Baseline | None) -> str | Non
 
 
 def _on_layer(check: Check, report: Report) -> str:
-    rescale = f"`lipcheck normalize --per-layer --target {check.limit:.12g}`"
+    rescale = "normalize --per-layer, which changes the function"
     if check.verdict == "violated":
-        return f"A slope above the limit was observed. Retrain, rescale with {rescale} or raise the limit."
+        return f"A slope above the limit was observed. Retrain, raise the limit, or use {rescale}."
     if check.upper is None:
         return "The weight that this layer really uses is not known. The notices say why, and what to do."
     if report.network.status == "weights-only":
         return (
             "Without a graph, the bound has to hold at every input size and stride. "
-            f"Give {missing_flag(report)} for a closer one, or rescale with {rescale}."
+            f"Give {missing_flag(report)} for a closer one, or use {rescale}."
         )
-    return f"The limit lies between the layer's bounds. Raise it to the upper one, or rescale with {rescale}."
+    return f"The limit lies between the layer's bounds. Raise it to the upper one, or use {rescale}."
 
 
 def _on_obstacle(report: Report) -> str:
@@ -83,24 +87,19 @@ def _on_module(check: Check, report: Report) -> str:
 
 
 def _on_network(check: Check, report: Report) -> str:
-    target = f"--target {check.limit:.12g}"
     remedies = (
-        f"train the model down with `lipcheck finetune {target}`, which keeps its outputs, "
-        f"shrink them with `lipcheck normalize {target}`, or raise the limit."
+        "raise the limit, or bring the model down to it: finetune keeps its outputs, given --data or a "
+        "region, and normalize shrinks them."
     )
     if check.verdict == "violated":
         return f"A slope above the limit was observed, so no proof can pass. You can {remedies}"
     options = report.options
-    flags = ["--tight"] * (not options.get("tight"))
-    if not (options.get("input_range") or options.get("around")):
-        flags.append("--input-range")
-    elif not options.get("gap"):
-        flags.append("--gap")
-    closer = (
-        f"Try for a closer proof with {' or '.join(flags)}"
-        if flags
-        else "Narrow the region, or give a longer --timeout"
-    )
+    if not options.get("tight"):
+        closer = "Try --tight"
+    elif options.get("input_range") or options.get("around"):
+        closer = f"Narrow the region, or give {'a longer' if options.get('timeout') else 'it a'} --timeout"
+    else:
+        closer = "Give --input-range if the inputs lie in a box"
     return f"The limit may hold, but the proof does not reach it. {closer}. Or {remedies}"
 
 
@@ -110,8 +109,6 @@ def caveats(report: Report, limits: Limits, baseline: Baseline | None) -> Iterat
             "A pass of --max-layer proves a limit for each listed weight as a linear map. It says nothing of "
             "the network: not of skips, normalisation, or any scaling that the model's code applies."
         )
-    elif limits.max_layer and any(layer.kind in ("recurrent", "implicit") for layer in report.layers):
-        yield "--max-layer does not cover weights inside recurrent or implicit layers."
     if (limits.max_growth or 0) >= 1:
         yield f"--max-growth is a fraction, so this run allows a growth of {limits.max_growth:.0%}."
     for name in ("tight", "gap"):

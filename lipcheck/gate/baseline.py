@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from lipcheck.descriptions import upgraded
 from lipcheck.errors import SettingError
 from lipcheck.gate.definition import differences
 from lipcheck.report import SCHEMA, Change, Comparison, Report, magnitude
@@ -118,7 +119,8 @@ class Baseline(BaseModel):
         )
 
     def _require_same_constant(self, report: Report) -> None:
-        if others := list(differences(self.options.model_dump(), list(self.input_shapes.values()), report)):
+        options = upgraded(self.options.model_dump(), report.options)
+        if others := list(differences(options, list(self.input_shapes.values()), report)):
             raise SettingError(
                 f"{_name(self.path)} was measured with {' and '.join(others)}, so the bounds cannot be "
                 "compared. Use the same again, or replace the baseline with --update-baseline.",

@@ -5,11 +5,12 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
+from lipcheck.descriptions import upgraded
 from lipcheck.gate.definition import differences
 from lipcheck.gate.verdicts import judge_network
 from lipcheck.report import Check, Report, magnitude
 
-_ANEW = "Make one for this run with `lipcheck check` and --certificate."
+_ANEW = "Search again, and save the new proof with --certificate."
 
 
 def judge_claim(report: Report, upper: float, log10: float, made_for: Mapping[str, Any]) -> Report:
@@ -19,11 +20,15 @@ def judge_claim(report: Report, upper: float, log10: float, made_for: Mapping[st
         check = judge_network("certificate", report, Decimal(claim), 0.0)
     else:
         check = Check(name="certificate", limit=upper, verdict="unproved", upper=report.network.upper)
-    others = " and ".join(differences(made_for, made_for.get("input_shapes"), report))
+    others = " and ".join(
+        differences(upgraded(made_for, report.options), made_for.get("input_shapes"), report)
+    )
     if others:
         why = f"The certificate was made for {others}. Give the same options, or make a new one."
     elif check.verdict != "pass":
-        why = f"The certificate does not prove its claim for this model, whose weights may differ. {_ANEW}"
+        why = (
+            f"The certificate is stale: the model, or the file itself, has changed since it was made. {_ANEW}"
+        )
     else:
         why = f"The certificate proves its claim, which is above this limit. {_ANEW}"
     checks = tuple(

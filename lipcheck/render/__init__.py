@@ -5,10 +5,21 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import TextIO
 
-from lipcheck.render.document import Bar, Case, Chart, Document, Mark, Paragraph, Table, printable
+from lipcheck.render.document import Bar, Case, Chart, Commands, Document, Mark, Paragraph, Table, printable
 from lipcheck.report import SCHEMA
 
-__all__ = ["Bar", "Case", "Chart", "Document", "Mark", "Paragraph", "Table", "printable", "render"]
+__all__ = [
+    "Bar",
+    "Case",
+    "Chart",
+    "Commands",
+    "Document",
+    "Mark",
+    "Paragraph",
+    "Table",
+    "printable",
+    "render",
+]
 
 
 def render(documents: Sequence[Document], format: str, *, screen: TextIO | None = None) -> str:

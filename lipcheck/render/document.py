@@ -20,6 +20,13 @@ class Paragraph:
 
 
 @dataclass(frozen=True)
+class Commands:
+    """Lines to paste into a shell, so no format may wrap them."""
+
+    lines: Sequence[str]
+
+
+@dataclass(frozen=True)
 class Bar:
     """A table cell with a bar of a length from -1 to 1. A negative one is drawn in a lighter shade."""
 
@@ -93,7 +100,7 @@ class Case:
     skipped: bool = False
 
 
-Block = Paragraph | Table | Chart
+Block = Paragraph | Commands | Table | Chart
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,8 @@ from lipcheck.report import Source
 
 INPUT = "Input"
 """The fact that a terminal shows too, as a bound is for one shape and the model may not have told it."""
+_LONGEST = 1100
+"""Room for a box that is listed entry by entry."""
 
 
 def title_of(command: str, source: Source) -> str:
@@ -45,4 +47,4 @@ def _spell(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return "yes" if value else ""
     text = str(value)
-    return text if len(text) <= 200 else f"{text[:200]}..."
+    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}..."

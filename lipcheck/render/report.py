@@ -3,8 +3,9 @@
 import re
 from collections.abc import Sequence
 
+from lipcheck.descriptions import listed_entries
 from lipcheck.render.checks import baseline_blocks, check_blocks, check_cases
-from lipcheck.render.document import Block, Case, Document, Paragraph
+from lipcheck.render.document import Block, Case, Document, Paragraph, Table
 from lipcheck.render.facts import facts_of, scope_of, title_of
 from lipcheck.render.figures import down, nearest, up
 from lipcheck.render.gains import gain_blocks, gain_cases
@@ -18,6 +19,7 @@ def report_document(report: Report, command: str | None = None) -> Document:
     verdict = [_headline(report), *_evidence(report), *largest_factors(report.layers)]
     verdict += [Paragraph(f"Assumed: {assumption}", "faint") for assumption in report.assumptions]
     details = [interval_chart(report.layers), depth_chart(report), *layer_table(report.layers)]
+    details += _range_table(report)
     details += gain_blocks(report.gains)
     if report.checks is None:
         summary, cases = verdict, _bound_cases(report)
@@ -36,6 +38,12 @@ def report_document(report: Report, command: str | None = None) -> Document:
         notices=report.notices,
         cases=[*cases, *gain_cases(report.gains)],
     )
+
+
+def _range_table(report: Report) -> list[Block]:
+    entries = listed_entries(report.options.get("input_range"))
+    rows = [(str(place), f"{lo:.12g}", f"{hi:.12g}") for place, (lo, hi) in enumerate(entries)]
+    return [Table("Input range", ("Entry", "From", "To"), rows)] if rows else []
 
 
 def _headline(report: Report) -> Paragraph:

@@ -28,7 +28,7 @@ def test_the_proof_of_normalize_is_about_the_new_model(cli, save_chain):
     assert cli("verify n.pt --output-scale 2 --certificate c.npz --max-bound 2").code == 0
     assert cli("check n.pt --max-bound 3.9").code == 1
     other = cli("verify m.pt --output-scale 2 --certificate c.npz")
-    assert other.code == 1 and "weights may differ" in " ".join(other.out.split())
+    assert other.code == 1 and "is stale" in " ".join(other.out.split())
 
 
 def test_the_options_say_what_is_proved_and_a_failure_names_them(cli, save_chain):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from lipcheck.render.document import COMMAND, Bar, Document, Heat, Paragraph, Table, printable
+from lipcheck.render.document import COMMAND, Bar, Commands, Document, Heat, Paragraph, Table, printable
 from lipcheck.render.formats.plot import Plot
 
 
@@ -20,6 +20,7 @@ def write(documents: Sequence[Document]) -> str:
     )
     environment.tests |= {
         "paragraph": lambda block: isinstance(block, Paragraph),
+        "commands": lambda block: isinstance(block, Commands),
         "table": lambda block: isinstance(block, Table),
         "bar": lambda cell: isinstance(cell, Bar),
         "heat": lambda cell: isinstance(cell, Heat),

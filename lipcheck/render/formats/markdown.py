@@ -4,7 +4,18 @@ import html
 import re
 from collections.abc import Iterator, Sequence
 
-from lipcheck.render.document import COMMAND, Bar, Block, Cell, Document, Heat, Paragraph, Table, printable
+from lipcheck.render.document import (
+    COMMAND,
+    Bar,
+    Block,
+    Cell,
+    Commands,
+    Document,
+    Heat,
+    Paragraph,
+    Table,
+    printable,
+)
 
 _MARKS = {"good": "✅ ", "bad": "❌ ", "warning": "⚠️ "}
 _FOLDED_FROM = 25
@@ -31,6 +42,8 @@ def _parts(document: Document) -> Iterator[str]:
 def _block(block: Block) -> str:
     if isinstance(block, Table):
         return _table(block)
+    if isinstance(block, Commands):
+        return "\n".join(f"    {printable(line)}" for line in block.lines)
     if not isinstance(block, Paragraph):
         return ""
     text = _sentence(block.text)

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from lipcheck.render.document import Bar, Cell, Document, Heat, Paragraph, Table, printable
+from lipcheck.render.document import Bar, Cell, Commands, Document, Heat, Paragraph, Table, printable
 from lipcheck.render.facts import INPUT
 
 _STYLES = {"plain": "", "good": "bold green", "bad": "bold red", "warning": "bold yellow", "faint": "dim"}
@@ -42,6 +42,9 @@ def _print_document(console: Console, document: Document) -> None:
                 console.print(Text(printable(block.title), "bold"))
             console.print(_table(block, console))
             after_paragraph = False
+        elif isinstance(block, Commands):
+            for line in block.lines:
+                console.print(Text(f"  {printable(line)}"), soft_wrap=True)
         elif isinstance(block, Paragraph):
             if not after_paragraph or block.tone not in ("plain", "faint"):
                 console.line()

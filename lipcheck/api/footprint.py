@@ -1,0 +1,171 @@
+"""Every path that a run reads or writes. A clash between them is refused before any work."""
+
+from __future__ import annotations
+
+import os
+import re
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from lipcheck import interrupts
+from lipcheck.config.values import is_built_in
+from lipcheck.errors import UsageError
+
+_EXTENSION = re.compile(r"(\.(onnx\.gz|\w+\.index\.json|pth?\.tar|[a-z]\w*))?$", re.IGNORECASE)
+_LABELS = {"normalize": "normalized", "finetune": "finetuned", "implicit": "implicit"}
+_REPORT = re.compile(rb'\A\{\s+"schema": \d|lipcheck (estimate|check|verify|certify): ')
+_SAVED_ARRAYS = ({"made_for.npy"}, {"x1.npy", "x2.npy", "slope.npy"}, {"x.npy", "index.npy"})
+
+
+def default_output(command: str, model: Path) -> Path:
+    """NAME.label.EXT beside the model. `implicit` writes a .pt file, whatever the model's format was."""
+    named, label = model.resolve() if model.name in ("", "..") else model, _LABELS[command]
+    if command == "implicit":
+        stem = named.name if named.is_dir() else Path(named.name.removesuffix(".gz")).stem
+        return named.with_name(f"{stem}.{label}.pt")
+    if named.is_dir():
+        return named.with_name(f"{named.name}.{label}")
+    return named.with_name(_EXTENSION.sub(rf".{label}\g<0>", named.name, count=1))
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """One command on one model, which is None for a live module. `options` has the Python names."""
+
+    command: str
+    model: Path | None
+    options: Mapping[str, Any]
+
+    @staticmethod
+    def of(command: str, model: object, options: Mapping[str, Any]) -> Footprint:
+        return Footprint(command, _as_path(model), options)
+
+    @cached_property
+    def _written_options(self) -> dict[str, Path]:
+        names = ["output", "witness", "report_file"]
+        names += ["certificate"] * (self.command != "verify")
+        names += ["baseline"] * bool(self.options.get("update_baseline"))
+        return {name: path for name in names if (path := _as_path(self.options.get(name)))}
+
+    @property
+    def in_place(self) -> bool:
+        return self.command in _LABELS and bool(self.options.get("in_place"))
+
+    @property
+    def writes(self) -> dict[str, Path]:
+        """By the option that each is for. The new model is `output`."""
+        writes = dict(self._written_options)
+        has_nothing_to_swap = self.command == "implicit" and not self.options.get("layer")
+        if (
+            self.command in _LABELS
+            and self.model
+            and not (self.options.get("dry_run") or has_nothing_to_swap)
+        ):
+            writes.setdefault(
+                "output", self.model if self.in_place else default_output(self.command, self.model)
+            )
+        return writes
+
+    @cached_property
+    def members(self) -> list[Path]:
+        """The model's own files. Reports and proofs that an earlier run left in its folder are none."""
+        if self.model is None:
+            return []
+        with interrupts.deferred():
+            from lipcheck.formats.members import members_of
+
+        return [file for file in members_of(self.model) if file == self.model or not _is_a_result(file)]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The options that are no outputs, with each entry of a mapping on its own."""
+        return {
+            f"{name} {key}".strip(): part
+            for name, value in self.options.items()
+            if name not in self._written_options
+            for key, part in (value.items() if isinstance(value, Mapping) else [("", value)])
+        }
+
+    @cached_property
+    def side_files(self) -> dict[str, Path]:
+        """The other files that are read, by option. Whatever names a file counts, so none is forgotten."""
+        named = {name: _as_path(value) for name, value in self.settings.items()}
+        named["arch"] = next(self._code(), None)
+        return {name: path for name, path in named.items() if path and os.path.isfile(path)}  # noqa: PTH113
+
+    def _code(self) -> Iterator[Path]:
+        arch = self.options.get("arch")
+        if not isinstance(arch, str) or is_built_in(arch):
+            return
+        home = arch.rpartition(":")[0]
+        package = home.replace(".", "/")
+        names = [home] if home.lower().endswith(".py") else [f"{package}.py", f"{package}/__init__.py"]
+        folders = [Path(), *([self.model.parent] if self.model else [])]
+        paths = (folder / path for folder in folders for name in names if (path := _as_path(name)))
+        yield from filter(os.path.isfile, paths)
+
+
+def require_no_clash(runs: Sequence[Footprint]) -> None:
+    """No output may land on an input of any of these runs, or on another output."""
+    outputs = [(run, name, path) for run in runs for name, path in run.writes.items()]
+    for run, name, path in outputs:
+        _require_a_place(path, may_be_folder=name == "output" and bool(run.model and run.model.is_dir()))
+    # A device or a pipe loses nothing.
+    outputs = [each for each in outputs if each[2].is_file() or each[2].is_dir() or not each[2].exists()]
+    for run, name, path in outputs:
+        for reader in runs if path.exists() else ():
+            if not (reader is run and name == "output" and run.in_place):
+                _require_spared(reader, path, name)
+    for (run, _, first), (other, _, second) in combinations(outputs, 2):
+        if _covers(first, second) or _covers(second, first):
+            advice = "Give each a file of its own." if run is other else "Run one MODEL at a time, with -o."
+            raise UsageError(f"Two outputs would both be written to {first}. {advice}")
+
+
+def _require_a_place(path: Path, *, may_be_folder: bool) -> None:
+    if path.is_dir() and not may_be_folder:
+        raise UsageError(f"Cannot write {path}: it is a folder. Give the name of a file.")
+    if not path.parent.is_dir():
+        raise UsageError(f"Cannot write {path}: there is no folder {path.parent}. Create it first.")
+
+
+def _require_spared(reader: Footprint, path: Path, name: str) -> None:
+    lost = "and would be overwritten. Choose another name"
+    if reader.model and _covers(path, reader.model):
+        instead = ", or replace it with --in-place" * (name == "output" and reader.command != "implicit")
+        raise UsageError(f"{path} is the model itself, {lost}{instead}.")
+    for option, file in reader.side_files.items():
+        if _covers(path, file):
+            renew = " A baseline is replaced with --update-baseline." * (option == "baseline")
+            raise UsageError(f"{path} holds the {option.replace('_', ' ')} of this run, {lost}.{renew}")
+    if any(_covers(path, member) for member in reader.members):
+        raise UsageError(f"{path} belongs to the model {reader.model}, {lost}.")
+
+
+def _covers(written: Path, other: Path) -> bool:
+    """Whether it is the other, under any name, or a folder that holds it."""
+    if written.exists() and other.exists() and written.samefile(other):
+        return True
+    return Path(os.path.realpath(other)).is_relative_to(os.path.realpath(written))
+
+
+def _as_path(value: Any) -> Path | None:
+    is_path = isinstance(value, os.PathLike) or (isinstance(value, str) and "\0" not in value)
+    return Path(os.path.expanduser(value)) if is_path else None  # noqa: PTH111 - never raises
+
+
+def _is_a_result(file: Path) -> bool:
+    """A report, a certificate or a witness."""
+    try:
+        if file.suffix == ".npz":
+            with zipfile.ZipFile(file) as archive:
+                return any(names.issubset(archive.namelist()) for names in _SAVED_ARRAYS)
+        with file.open("rb") as handle:
+            return _REPORT.search(handle.read(512)) is not None
+    except (OSError, zipfile.BadZipFile):
+        return False
