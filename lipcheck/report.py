@@ -2,14 +2,18 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from decimal import Decimal
 from typing import Any, Literal
 
+from lipcheck.errors import UsageError
 from lipcheck.rounding import power_of_ten
 
 SCHEMA = 1
+
+IN_TRAINING = "The module is in training mode, where it acts differently. The figures are for eval mode."
+"""The assumption on which no gate may pass."""
 
 Status = Literal["certified", "unbounded", "unsupported", "weights-only"]
 Verdict = Literal["pass", "violated", "unproved"]
@@ -28,6 +32,8 @@ class Layer:
     log10_upper: float | None = None
     log10_so_far: float | None = None
     """The default bound on the map from the model's input to this layer's output."""
+    inside: str | None = None
+    """For a matrix that is no step of the graph, the layer that holds it. A limit on that name covers it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,6 +198,14 @@ def strict_json(data: Any) -> Any:
     if isinstance(data, float) and not math.isfinite(data):
         return None if math.isnan(data) else str(data)
     return data
+
+
+def require_eval_mode(assumptions: Collection[str]) -> None:
+    if IN_TRAINING in assumptions:
+        raise UsageError(
+            "The module is in training mode, where it acts differently from eval mode, as BatchNorm and "
+            "Dropout do. Bounds are for eval mode: call .eval() on it first."
+        )
 
 
 def missing_flag(report: Report) -> str:

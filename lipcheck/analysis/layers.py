@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
-from lipcheck.graph import Choices, Node, StoredLayer, Unproved
+from lipcheck.graph import Choices, Node, Op, StoredLayer, Unproved
 from lipcheck.ops import Affine, Conv, Diagonal, Weighted
 from lipcheck.ops.base import largest
+from lipcheck.ops.inner import InnerLayer, inner_layers
 from lipcheck.ops.sizefree import SizeFreeConv
 from lipcheck.proof.cost import multiplications
 from lipcheck.proof.paths import L2, Norm
 from lipcheck.proof.replay import Proof
+from lipcheck.proof.sizes.readings import hides_layers
 from lipcheck.proof.stored import absolute_sum, replay_layer
 from lipcheck.ranks import Job, run_all
 from lipcheck.report import Layer
 from lipcheck.rounding import Number, float_above, log10_above
 from lipcheck.search.absolute import observed_gain
+from lipcheck.search.effort import Effort
 from lipcheck.search.norms.observed import observed_conv, observed_dense, observed_size_free
 from lipcheck.search.proposer import Proposer
 from lipcheck.spectral import conv_norm
@@ -56,14 +60,33 @@ def observed_norms(proof: Proof, norm: Norm, proposer: Proposer) -> dict[Node, f
 
 
 def node_rows(proof: Proof, norm: Norm, observed: Mapping[Node, float]) -> dict[Node, Layer]:
-    """A row for each node that can change a distance."""
-    rows = {}
+    """A row for each node that can change a distance, and after it one for each matrix inside it.
+
+    The row of such a matrix is under a node of its own, which ends where the layer around it does.
+    """
+    graph, own = proof.layerwise.graph, dict(_own_rows(proof, norm, observed))
+    ends = {layer: node.output for layer, node in inner_layers(graph).items()}
+    if not proof.obstacles:  # With one, every layer that has no place is listed anyway.
+        ends |= {layer: graph.outputs[0] for layer in graph.unplaced if isinstance(layer, InnerLayer)}
+    # The network's bound does not rest on these rows, so a certificate holds no numbers for them.
+    proposer = Proposer(Effort())
+    inner = stored_rows(list(ends), norm, proposer.choices, proposer) if ends else []
+    rows = own | {Node(row.name, Op(), (), end): row for row, end in zip(inner, ends.values(), strict=True)}
+    places = {node.output: place for place, node in enumerate(graph.nodes)}
+    return {node: rows[node] for node in sorted(rows, key=lambda node: places.get(node.output, 0))}
+
+
+def _own_rows(proof: Proof, norm: Norm, observed: Mapping[Node, float]) -> Iterator[tuple[Node, Layer]]:
     for node in proof.layerwise.graph.nodes:
         op = node.op
         if obstacle := proof.obstacles.get(node):
             limit = math.inf if obstacle.status == "unbounded" else None
-            rows[node] = Layer(
-                name=node.name, op=op.label, kind=op.kind, lower=None, upper=limit, method=obstacle.status
+            kind = "linear" if hides_layers(op) else op.kind
+            yield (
+                node,
+                Layer(
+                    name=node.name, op=op.label, kind=kind, lower=None, upper=limit, method=obstacle.status
+                ),
             )
             continue
         upper, method = norm.node_bound(node, proof.gains[node]), "rule"
@@ -71,8 +94,7 @@ def node_rows(proof: Proof, norm: Norm, observed: Mapping[Node, float]) -> dict[
             continue
         if found := proof.layerwise.norms.get(node):
             method = found.bound.method if found.bound and norm is L2 else "absolute sums"
-        rows[node] = _layer(node.name, op.label, op.kind, observed.get(node), upper, method)
-    return rows
+        yield node, _layer(node.name, op.label, op.kind, observed.get(node), upper, method)
 
 
 def _observed_stored(
@@ -89,20 +111,29 @@ def _observed_stored(
 def stored_rows(
     layers: Sequence[StoredLayer], norm: Norm, choices: Choices, observer: Proposer | None
 ) -> list[Layer]:
-    """Bounds that hold at every input size, reading one weight at a time."""
+    """Bounds that hold at every input size, unless a layer tells its own. One weight is read at a time."""
 
     def measure(layer: StoredLayer, own: Choices) -> Layer:
+        return replace(alone(layer, own), inside=layer.inside if isinstance(layer, InnerLayer) else None)
+
+    def alone(layer: StoredLayer, own: Choices) -> Layer:
         unknown = Layer(
             name=layer.name, op=layer.op, kind=layer.kind, lower=None, upper=None, method="unsupported"
         )
         if layer.obstacle:
             return unknown
         weight, lower = layer.read().to(choices.device), None
+        size = layer.size if isinstance(layer, InnerLayer) and norm is L2 else None
         try:
-            bound = replay_layer(layer, weight, norm, own)
+            if size and layer.geometry:
+                bound = conv_norm(weight, layer.geometry, size, own)
+            else:
+                bound = replay_layer(layer, weight, norm, own)
         except Unproved:
             return unknown
-        if observer and (slope := _observed_stored(layer, weight, norm, observer, own.path)) is not None:
+        if observer and size and layer.geometry:
+            lower = observed_conv(weight, layer.geometry, size, observer, own.path)
+        elif observer and (slope := _observed_stored(layer, weight, norm, observer, own.path)) is not None:
             lower = slope * (1 - layer.error)
         return _layer(layer.name, layer.op, layer.kind, lower, bound.upper, bound.method)
 

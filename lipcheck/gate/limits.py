@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -14,6 +15,8 @@ from lipcheck.report import Layer
 
 DEFAULT_GROWTH = 0.05
 EVERY_LAYER = "*"
+_STEP_OF_A_LAYER = re.compile(r"(#\d+)?/(linear|conv\w+|lstm|gru|rnn_\w+)(#\d+)?$")
+"""As in `rnn/linear#2`, where one layer applies several matrices."""
 
 
 @dataclass(frozen=True)
@@ -69,10 +72,10 @@ class Limits:
         """Each linear layer that has a limit, with its strictest. A limit that covers nothing is an error."""
         linear = [layer for layer in layers if layer.kind == "linear"]
         for glob in self.max_layer:
-            if not any(_matches(layer.name, glob) for layer in linear):
+            if not any(_covers(glob, layer) for layer in linear):
                 raise SettingError(_explain_no_match(glob, linear), "max_layer", glob)
         for layer in linear:
-            if limits := [limit for glob, limit in self.max_layer.items() if _matches(layer.name, glob)]:
+            if limits := [limit for glob, limit in self.max_layer.items() if _covers(glob, layer)]:
                 yield layer, min(limits)
 
     def on_modules(self, names: Sequence[str]) -> dict[str, float]:
@@ -104,14 +107,19 @@ def linear_layers_matching(layers: Sequence[Layer], globs: Sequence[str]) -> set
             "The model has no dense or convolution layer. `lipcheck estimate` lists what it has."
         )
     for glob in globs:
-        if not any(_matches(layer.name, glob) for layer in linear):
+        if not any(_covers(glob, layer) for layer in linear):
             raise SettingError(_explain_no_match(glob, linear), "layer")
-    return {layer.name for layer in linear if any(_matches(layer.name, glob) for glob in globs or ["*"])}
+    return {layer.name for layer in linear if any(_covers(glob, layer) for glob in globs or ["*"])}
+
+
+def _covers(glob: str, layer: Layer) -> bool:
+    return _matches(layer.name, glob) or (layer.inside is not None and _matches(layer.inside, glob))
 
 
 def _matches(name: str, glob: str) -> bool:
-    """A name matches itself even if it has brackets, and a module's name covers each of its calls."""
-    return any(each == glob or fnmatchcase(each, glob) for each in (name, name.rsplit("#", 1)[0]))
+    """A name matches itself even if it has brackets, and a module's name covers all that it applies."""
+    forms = (name, name.rsplit("#", 1)[0], _STEP_OF_A_LAYER.sub("", name))
+    return any(each == glob or fnmatchcase(each, glob) for each in forms)
 
 
 def _explain_no_match(glob: str, linear: Sequence[Layer]) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from lipcheck.gate.advice import advise, caveats
 from lipcheck.gate.limits import Limits
-from lipcheck.report import Check, Comparison, Layer, Network, Report, Verdict, magnitude
+from lipcheck.report import Check, Comparison, Layer, Network, Report, Verdict, magnitude, require_eval_mode
 from lipcheck.rounding import error_of, float_above, log10_above, ratio, times, total
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ _GAIN_PER_LAYER = Decimal("1.01")
 
 def judge(report: Report, limits: Limits, baseline: Baseline | None = None) -> Report:
     """The report with a check for each limit on the network and its layers."""
+    require_eval_mode(report.assumptions)
     comparison = baseline.compare(report, limits.max_growth or 0.0) if baseline else None
     checks = tuple(
         replace(check, advice=advise(check, report, baseline))

@@ -53,7 +53,7 @@ def _is_neutral(layer: Layer) -> bool:
 def _factor(layer: Layer) -> float:
     """The layer's term in the logarithm of the product, without what is only rounding."""
     log = _log10(layer.upper, layer.log10_upper) or 0.0
-    return log if abs(log) > 1e-4 and layer.kind != "embedding" else 0.0
+    return log if abs(log) > 1e-4 and layer.kind != "embedding" and layer.inside is None else 0.0
 
 
 def _log10(value: float | None, known: float | None = None) -> float | None:

@@ -190,7 +190,7 @@ def test_a_function_is_not_taken_for_an_operator_that_the_opset_lacks(tmp_path):
     assert network(model_of(node("Gelu"), [1, 2], functions=[function]), tmp_path).upper >= 1000
 
 
-def test_vectors_masks_and_recurrent_weights_stay_outside_the_layer_limit(tmp_path):
+def test_behind_an_obstacle_recurrent_weights_are_limited_and_vectors_and_masks_are_not(tmp_path):
     nodes = [
         custom("x,gain,mask"),
         node("Add", "h,big", "shifted"),
@@ -199,7 +199,8 @@ def test_vectors_masks_and_recurrent_weights_stay_outside_the_layer_limit(tmp_pa
     ]
     model = model_of(nodes, [1, 2], STORED | {"gain": [9.0, 9.0], "mask": EYE.astype(bool)})
     result = lipcheck.check(save(model, tmp_path), max_layer=2)
-    assert result.passed and any("recurrent layers: 'cell'" in notice for notice in result.notices)
+    failed = [check.layer for check in result.checks if check.verdict != "pass"]
+    assert failed == ["cell.weight_ih", "cell.weight_hh"]
 
 
 def test_two_weights_of_one_name_are_refused(tmp_path):

@@ -5,6 +5,7 @@ import pytest
 from onnx import TensorProto, ValueInfoProto, helper
 
 import lipcheck
+from tests.gates import gate, proved
 from tests.onnx.building import model_of, node, save, weights
 
 EYE = np.eye(2, dtype=np.float32)
@@ -58,18 +59,45 @@ KEEPS_AT_ONE = {
 
 
 @pytest.mark.parametrize("nodes", KEEPS_AT_ONE.values(), ids=KEEPS_AT_ONE)
-@pytest.mark.parametrize("name", ["attention_mask", "padding_mask"])
-def test_a_mask_is_not_held_at_the_value_that_hides_every_token(name, nodes, tmp_path):
-    nodes = [LOOKUP, node("Unsqueeze", f"{name},last", "m"), *nodes, node("MatMul", "h,big")]
-    inputs = dict.fromkeys(["ids", name], (TensorProto.INT64, [1, 3]))
+def test_a_mask_is_free_until_it_is_held(nodes, tmp_path):
+    nodes = [LOOKUP, node("Unsqueeze", "attention_mask,last", "m"), *nodes, node("MatMul", "h,big")]
+    inputs = dict.fromkeys(["ids", "attention_mask"], (TensorProto.INT64, [1, 3]))
     path = save(model_of(nodes, inputs, STORED | {"low": -1e4}), tmp_path)
-    if name == "padding_mask":
-        report = lipcheck.check(path, max_layer=101)
-        assert report
-        assert report.network.status == "unsupported"
-        assert "--fix padding_mask=" in str(report.network.reasons)
-    network = lipcheck.estimate(path, fix={name: 1} if name == "padding_mask" else None).network
-    assert network.upper == pytest.approx(100)
+    assert gate(path, max_layer=101) and "--fix attention_mask=" in str(proved(path).notices)
+    assert not gate(path, max_bound=101) and gate(path, max_bound=101, fix={"attention_mask": 1})
+
+
+FROM_TOKENS = {
+    "a mask": [
+        node("Equal", "ids,k", "b"),
+        node("Unsqueeze", "b,last", "m"),
+        AS_FLOAT,
+        node("Sub", "one,f", "g"),
+        node("Mul", "e,g", "h"),
+    ],
+    "a count": [
+        node("Sub", "ids,k", "d"),
+        node("NonZero", "d", "places"),
+        node("Size", "places", "m"),
+        AS_FLOAT,
+        node("Mul", "e,f", "h"),
+    ],
+}
+
+
+@pytest.mark.parametrize("nodes", FROM_TOKENS.values(), ids=FROM_TOKENS)
+def test_no_one_token_stands_for_all_in_what_is_computed_from_them(nodes, tmp_path):
+    model = model_of([LOOKUP, *nodes, node("MatMul", "h,big")], {"ids": (TensorProto.INT64, [1, 3])}, STORED)
+    path = save(model, tmp_path)
+    assert gate(path, max_layer=101) and not gate(path, max_bound=1e9)
+
+
+def test_the_lengths_of_sequences_are_not_taken_to_be_whole(tmp_path):
+    nodes = [node("RNN", "x,w,w,,lengths", hidden_size=2)]
+    inputs = {"x": [3, 1, 2], "lengths": (TensorProto.INT32, [1])}
+    path = save(model_of(nodes, inputs, {"w": EYE[None]}), tmp_path)
+    assert gate(path, max_layer=2) and not gate(path, max_bound=9)
+    assert gate(path, max_bound=9, fix={"lengths": 3})
 
 
 @pytest.mark.parametrize(("op", "limit"), [("Mul", "max_bound"), ("MatMul", "max_layer")])

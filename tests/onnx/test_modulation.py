@@ -69,7 +69,7 @@ def test_positions_and_masks_are_no_layers(tmp_path):
     assert lipcheck.check(save(model, tmp_path), max_layer=2).passed
 
 
-def test_a_layer_that_only_a_fixed_input_feeds_is_named(tmp_path):
+def test_a_layer_that_only_a_fixed_input_feeds_is_limited(tmp_path):
     nodes = [
         node("Relu", "style", "s"),
         node("MatMul", "s,big", "shift", name="side"),
@@ -78,4 +78,4 @@ def test_a_layer_that_only_a_fixed_input_feeds_is_named(tmp_path):
     ]
     path = save(model_of(nodes, {"x": [1, 2], "style": [1, 2]}, STORED), tmp_path)
     result = lipcheck.check(path, max_layer=2, fix={"style": 1})
-    assert result.passed and any("held inputs" in each and "'side'" in each for each in result.notices)
+    assert [check.layer for check in result.checks if check.verdict == "violated"] == ["side"]

@@ -64,12 +64,7 @@ def _inputs(module: nn.Module, graph: Graph, request: Request) -> list[Input]:
     real = {(value.name, value.shape) for value in graph.inputs}
     if not any(layer.kind == "embedding" for layer in graph.unplaced):
         return inputs
-    return [
-        each
-        if (each.name, each.shape) in real
-        else replace(each, role="mask" if each.name.endswith("attention_mask") else "tokens")
-        for each in inputs
-    ]
+    return [each if (each.name, each.shape) in real else replace(each, role="tokens") for each in inputs]
 
 
 class _Positional(nn.Module):

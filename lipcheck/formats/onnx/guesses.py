@@ -1,4 +1,4 @@
-"""Nodes whose bound would rest on a value that the reader made up: a stand-in length, or a held input."""
+"""Nodes whose bound would rest on a value that the reader made up: a stand-in length, or stand-in tokens."""
 
 from __future__ import annotations
 
@@ -10,16 +10,19 @@ from lipcheck.formats.onnx.parts import TranslatedNode
 from lipcheck.formats.onnx.step import MAKES_LAYERS
 from lipcheck.formats.onnx.structure import all_nodes, domain_of, in_running_order, reads
 from lipcheck.formats.onnx.translate import Doubt, Translation
-from lipcheck.graph import Const
 
 _SIZES = ("Shape", "Size")
-_MASKED_SCORE = -1e3
-"""Additive masks use -1e4 or less."""
+_SHAPED_BY_VALUES = {"Compress", "ConstantOfShape", "NonZero", "Range", "Unique"}
+_SHAPED_BY_ARGUMENTS = {"Expand", "Pad", "Reshape", "Slice", "Split", "Tile", "TopK"}
+_FROM_TOKENS = (
+    "it uses the tokens other than through an embedding, as a padding mask does. Export the model with that "
+    "mask as an input of its own, and hold it with --fix"
+)
 
 
 def doubted_nodes(translation: Translation) -> dict[str, Doubt]:
     """By their first outputs."""
-    return dict((*_by_held_inputs(translation), *_by_stand_in_lengths(translation)))
+    return dict((*_by_stand_in_tokens(translation), *_by_stand_in_lengths(translation)))
 
 
 def _by_stand_in_lengths(translation: Translation) -> Iterator[tuple[str, Doubt]]:
@@ -38,32 +41,16 @@ def _by_stand_in_lengths(translation: Translation) -> Iterator[tuple[str, Doubt]
             yield name, Doubt(reason, node.input)
 
 
-def _by_held_inputs(translation: Translation) -> Iterator[tuple[str, Doubt]]:
-    """Libraries differ on which value of a mask keeps a token, and no segment stands for the others."""
-    interface = translation.interface
-    for name in (*interface.masks, *interface.segments):
-        made_up, is_mask = _constants_from(translation, [name], sizes=False), name in interface.masks
-        does = "masks everything here" if is_mask else "chooses the factors here"
-        reason = f"the value that '{name}' is held at {does}. Give the value to use with --fix {name}=VALUE"
-        for ran in _active(translation):
-            constants = made_up.intersection(ran.node.input)
-            if is_mask and any(_erases(ran, constant) for constant in constants):
-                yield ran.node.output[0], Doubt(reason)
-            elif not is_mask and constants and (_is_layer(ran.node) or ran.node.op_type in ("Mul", "Div")):
-                yield ran.node.output[0], Doubt(reason, constants)
-
-
-def _erases(ran: TranslatedNode, name: str) -> bool:
-    """Whether the constant of that name removes the node's activation as a whole."""
-    held, op, inputs = ran.read[name].held, ran.node.op_type, ran.node.input
-    if not isinstance(held, Const) or not held.tensor.numel():
-        return False
-    if op == "Where" and name == inputs[0]:
-        picked = inputs[1] if held.tensor.all() else "" if held.tensor.any() else inputs[2]
-        return bool(picked) and not ran.read[picked].values
-    if op in ("Add", "Sub"):
-        return bool(((held.tensor if op == "Add" else -held.tensor) <= _MASKED_SCORE).all())
-    return op in ("Mul", "MatMul") and not held.tensor.any()
+def _by_stand_in_tokens(translation: Translation) -> Iterator[tuple[str, Doubt]]:
+    if not (tokens := translation.interface.tokens):
+        return
+    made_up = _constants_from(translation, tokens, sizes=False)
+    for ran in _active(translation):
+        if constants := made_up.intersection(ran.read):
+            yield ran.node.output[0], Doubt(_FROM_TOKENS, constants)
+    for name, (node, _) in translation.branches.items():
+        if node.input[0] in made_up:
+            yield name, Doubt(_FROM_TOKENS, node.input)
 
 
 def _constants_from(translation: Translation, inputs: Iterable[str], *, sizes: bool) -> set[str]:
@@ -72,12 +59,18 @@ def _constants_from(translation: Translation, inputs: Iterable[str], *, sizes: b
     varying = {
         name for ran in translation.ran for name, entry in {**ran.read, **ran.made}.items() if entry.values
     }
-    found = set(inputs) - varying
+    found, misshapen = set(inputs) - varying, set[str]()
     for node in all_nodes(in_running_order(graph.node, [item.name for item in graph.output])):
         if node.op_type in _SIZES:
-            is_made_up = sizes and (node.input[0] in varying or node.input[0] in found)
+            is_made_up = node.input[0] in misshapen or (
+                sizes and any(node.input[0] in s for s in (varying, found))
+            )
         else:
             is_made_up = not found.isdisjoint(reads(node))
+            shaping = node.input[1:] if node.op_type in _SHAPED_BY_ARGUMENTS else ()
+            shaping = node.input if node.op_type in _SHAPED_BY_VALUES else shaping
+            if not (found.isdisjoint(shaping) and misshapen.isdisjoint(reads(node))):
+                misshapen.update(node.output)
         if is_made_up:
             found.update(set(node.output) - varying)
     return found

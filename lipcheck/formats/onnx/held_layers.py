@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-from lipcheck.formats.onnx.step import MAKES_LAYERS, Entry, Step
+from lipcheck.formats.onnx import listing
+from lipcheck.formats.onnx.step import CONVERTERS, MAKES_LAYERS, Entry, Step
+from lipcheck.graph import StoredLayer
+from lipcheck.ops.inner import as_inner
 
 
 class HeldLayers:
     def __init__(self) -> None:
         self._constants: set[Entry] = set()
-        self._names: list[str] = []
-
-    @property
-    def notices(self) -> tuple[str, ...]:
-        listed = ", ".join(dict.fromkeys(self._names))
-        notice = f"--max-layer does not cover the constant layers that only held inputs feed: {listed}."
-        return (notice,) * bool(listed)
 
     def add_input(self, entry: Entry) -> None:
         self._constants.add(entry)
@@ -26,5 +23,18 @@ class HeldLayers:
             return
         constants = [entry for entry in made.values() if not entry.values]
         self._constants.update(constants)
-        if constants and step.key in MAKES_LAYERS and not self._constants.issuperset(step.entries[:2]):
-            self._names.append(f"'{step.b.name}'")
+        if constants:
+            for layer in self._layers(step):
+                step.b.unplaced.append(replace(layer, op="unknown") if layer.obstacle else as_inner(layer))
+
+    def _layers(self, step: Step) -> Iterator[StoredLayer]:
+        stored = replace(step, entries=[None if each in self._constants else each for each in step.entries])
+        if step.key in listing.RECURRENT:
+            yield from listing.recurrent_layers(step)
+        elif step.key in MAKES_LAYERS and any(stored.entries[:2]):
+            if layer := listing.stored_layer(stored, None):
+                yield layer
+            elif tensor := listing.weights_held(stored):
+                yield listing.unproved_layer(step, tensor, "only held inputs feed it")
+        elif step.key not in CONVERTERS and (tensor := listing.weights_held(stored)):
+            yield listing.unproved_layer(step, tensor, "only held inputs feed it")

@@ -58,14 +58,13 @@ class Interface:
     symbols: dict[str, int]
     """The lengths that the file's named axes have taken."""
     held: dict[str, Tensor]
-    """The values of token, side and fixed inputs."""
+    """The values of token and fixed inputs."""
     lookups: set[str]
     """The outputs of the Gather nodes that turn tokens into embeddings."""
-    assumptions: list[str]
-    notices: list[str]
-    masks: list[str]
-    segments: list[str]
-    """The held inputs whose values were guessed from their names. `guesses.py` checks their effect."""
+    tokens: list[str]
+    """The held inputs whose values are only stand-ins."""
+    settings: list[str]
+    """The free inputs that may well be masks, lengths or states."""
 
     @property
     def advice(self) -> str:
@@ -127,14 +126,7 @@ def interface_of(document: Document, request: Request, samples: int = 1) -> Inte
     held = {item.name: _fixed_value(item, fixed[item.name]) for item in inputs if item.name in fixed}
     roles = Roles(document, {i.name: (i.dtype, i.shape) for i in inputs if i.name not in fixed})
     return Interface(
-        inputs,
-        symbols | guessed,
-        held | roles.held,
-        roles.lookups,
-        roles.assumptions,
-        roles.notices,
-        roles.masks,
-        roles.segments,
+        inputs, symbols | guessed, held | roles.tokens, roles.lookups, list(roles.tokens), roles.settings
     )
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from functools import partial
-from typing import NoReturn
 
 from onnx import AttributeProto, TensorProto
 
@@ -13,6 +11,7 @@ from lipcheck.errors import ModelError
 from lipcheck.formats.onnx.step import MAKES_LAYERS, Entry, Step
 from lipcheck.formats.onnx.tensors import is_integer
 from lipcheck.graph import Const, ConvGeometry, StoredLayer
+from lipcheck.ops.inner import recurrent_layer, unknown_layer
 
 RECURRENT = {("", "RNN"), ("", "GRU"), ("", "LSTM")}
 
@@ -28,11 +27,16 @@ def unproved_layer(step: Step, tensor: str, reason: str) -> StoredLayer:
         f"its {step.op} node holds the weights '{tensor}', and {reason}. Export the model with plain ONNX "
         "layers and fixed shapes, or stop before this node with --until."
     )
-    return StoredLayer(step.b.name, "linear", (1, 1), partial(_refuse, obstacle), obstacle=obstacle)
+    return unknown_layer(step.b.name, obstacle)
 
 
-def _refuse(obstacle: str) -> NoReturn:
-    raise ModelError(obstacle)
+def recurrent_layers(step: Step) -> Iterator[StoredLayer]:
+    """W and R of a recurrent node that the graph does not show, each with a matrix for each direction."""
+    for role, (name, entry) in zip(("weight_ih", "weight_hh"), _named(step)[1:], strict=False):
+        if isinstance(entry.held, Const) and len(entry.held.shape) == 3:
+            yield recurrent_layer(step.b.name, role, _finite(step, entry.held))
+        elif tensor := matrix_in(name, entry):
+            yield unproved_layer(step, tensor, "the input decides which of them apply")
 
 
 def matrix_in(name: str, entry: Entry, rank: int = 2) -> str:
@@ -48,8 +52,6 @@ def _named(step: Step) -> list[tuple[str, Entry]]:
 
 def weights_held(step: Step, results: Iterable[tuple[str, Entry]] = ()) -> str:
     """A matrix or kernel among the node's inputs, its attributes, or the `results` of its subgraphs."""
-    if step.key in RECURRENT:
-        return ""
     rank = 1 if step.key in MAKES_LAYERS else 2
     inputs = (
         matrix_in(name, entry, 1 if _may_be_packed(step, entry) else rank)
@@ -107,12 +109,16 @@ def stored_layer(step: Step, added: Const | None) -> StoredLayer | None:
         op = "embedding"
     else:
         return None
-    tensor = weight.tensor
-    if not tensor.isfinite().all():
+    tensor = _finite(step, weight).tensor
+    parts = [part for part in (weight, bias, added) if part]
+    sources = tuple(part.source for part in parts if part.source) if weight.source else ()
+    return StoredLayer(step.b.name, op, weight.shape, lambda: tensor, geometry, sources)
+
+
+def _finite(step: Step, weight: Const) -> Const:
+    if not weight.tensor.isfinite().all():
         raise ModelError(
             f"'{weight.source or step.b.name}' holds NaN or infinite values, so the model has no bound. "
             "Training may have diverged: use an earlier checkpoint."
         )
-    parts = [part for part in (weight, bias, added) if part]
-    sources = tuple(part.source for part in parts if part.source) if weight.source else ()
-    return StoredLayer(step.b.name, op, weight.shape, lambda: tensor, geometry, sources)
+    return weight

@@ -28,12 +28,6 @@ class Obstacles:
         self._adds = {
             name: node for node in all_nodes(graph.node) if node.op_type == "Add" for name in node.input
         }
-        self._recurrent: list[str] = []
-
-    @property
-    def notices(self) -> tuple[str, ...]:
-        listed = ", ".join(f"'{name}'" for name in dict.fromkeys(self._recurrent))
-        return (f"--max-layer does not cover the weights of recurrent layers: {listed}.",) * bool(listed)
 
     def unsized(self, label: str, why: NoRule, values: Sequence[Value], dtype: int) -> Entry:
         return Entry(self.b.apply(Opaque(label, why.status, why.reason, (1,)), *values), dtype, sized=False)
@@ -74,7 +68,8 @@ class Obstacles:
 
     def _list_layer(self, step: Step, scope: Mapping[str, Entry]) -> bool:
         if step.key in listing.RECURRENT:
-            self._recurrent.append(self.b.name)
+            self.b.unplaced += listing.recurrent_layers(step)
+            return True
         add = self._adds.get(step.node.output[0])
         added = [scope[name].held for name in add.input if name in scope] if add else []
         layer = listing.stored_layer(step, next((held for held in added if isinstance(held, Const)), None))

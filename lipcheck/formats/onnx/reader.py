@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from lipcheck.errors import ModelError, UsageError
 from lipcheck.files import sha256_of
+from lipcheck.formats.free_inputs import free_notice, require_masks_in_range
 from lipcheck.formats.model import Model, Request
 from lipcheck.formats.onnx import parts
 from lipcheck.formats.onnx.batch import mixing_nodes
@@ -49,9 +50,11 @@ def _model(document: Document, request: Request, source: Source) -> Model:
                 f"The file leaves the input's size open, so only its layers are listed. {interface.advice}."
             )
             return Model(
-                source=source, graph=None, layers=layers, notices=(notice, *listing.notices),
+                source=source, graph=None, layers=layers, notices=(notice,),
                 request=request, make_module=partial(_refuse, notice),
             )  # fmt: skip
+    if interface.tokens and request.module is None:
+        require_masks_in_range(interface.settings, request.input_range)
     translation = _translated(document, interface, request)
     part = None if request.module is None else translation.groups.part(request.module, translation.fed)
     graph = translation.graph(part)
@@ -62,7 +65,7 @@ def _model(document: Document, request: Request, source: Source) -> Model:
     assumptions = crosscheck(translation, graph, (part or translation).fed, request.input_range)
     assumptions += (parts.ASSUMPTION.format(request.module),) if part else ()
     graph = replace(graph, assumptions=graph.assumptions + assumptions)
-    notices = (*interface.notices, *translation.notices, *sampling_notices(translation))
+    notices = (*map(free_notice, interface.settings), *sampling_notices(translation))
     return Model(
         source=source, graph=graph, notices=() if part else notices, parts=translation.groups.names,
         request=request, make_module=partial(GraphModule, graph),
@@ -70,7 +73,7 @@ def _model(document: Document, request: Request, source: Source) -> Model:
 
 
 def _translated(document: Document, interface: Interface, request: Request) -> Translation:
-    """For one sample, up to any node that shows an open axis to be no batch, or a held input to matter."""
+    """For one sample, up to any node that shows an open axis to be no batch, or a stand-in to matter."""
     # Without layers there is nothing to list, and a token model's lookups are found only at some length.
     translation = Translation(document, interface, sized=not interface.advice or bool(interface.lookups))
     mixing: dict[str, Doubt] | None = {}

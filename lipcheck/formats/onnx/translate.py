@@ -86,15 +86,9 @@ class Translation:
         self._modulation, self._held_layers = Modulation(), HeldLayers()
         self._step_names = {self._namer.name(node) for node in nodes}
         self._tensors: dict[str, Value] = {}
-        for assumption in interface.assumptions:
-            self.b.assume(assumption)
         for item in interface.inputs:
             self.scope[item.name] = self._input(item, sized=sized)
         self.outputs = self._run_graph(graph, _Frame(self.scope, document.opsets))
-
-    @property
-    def notices(self) -> tuple[str, ...]:
-        return (*self.obstacles.notices, *self._held_layers.notices)
 
     @cached_property
     def groups(self) -> Groups:
@@ -273,7 +267,9 @@ class Translation:
     def _embedding(self, step: Step) -> Entry:
         stored_layer(step, None)  # It refuses a table that is not finite.
         self.fed[step.node.output[0]], result = self._lookups.embedding(step)
-        return self._measured(result, step.entry(0).dtype)
+        # A table of matrices gives weights, which count as a layer where they are applied.
+        carries = matrix_in(step.node.input[0], step.entry(0), 3)
+        return replace(self._measured(result, step.entry(0).dtype), carries=carries)
 
     def _expanded(self, step: Step, function: FunctionProto) -> list[Entry]:
         scope = {name: entry for name, entry in zip(function.input, step.entries, strict=False) if entry}

@@ -17,6 +17,8 @@ _PROPORTIONAL = {
     "tile", "flip", "roll", "neg", "abs", "div", "index", "index_select", "embedding", "tril", "triu", "sum",
     "mean",
 }  # fmt: skip
+HELD = "a held input"
+"""Stands among the stored tensors that a constant was computed from."""
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
@@ -55,6 +57,9 @@ class Constants:
 
     def label(self, tensor: Tensor, key: str) -> None:
         self._note(tensor, Origin(key, frozenset([key])))
+
+    def hold(self, tensor: Tensor) -> None:
+        self._note(tensor, Origin(None, frozenset([HELD])))
 
     def _note(self, tensor: Tensor, origin: Origin) -> None:
         if (storage := storage_of(tensor)) is not None:

@@ -41,9 +41,9 @@ def op_for(layer: nn.Module, example: Tensor, record: Record, path: str = "") ->
         return _balance(layer, example, record, path)
     if isinstance(layer, FixedPoint):
         state = layer.zero_state(example)
-        return Contraction(_nested(_Function(layer.f), [state, example], record))
+        return Contraction(_nested(_Function(layer.f), [state, example], record), path)
     if isinstance(layer, NeuralODE):
-        return _flow(layer, example, record)
+        return _flow(layer, example, record, path)
     return _programme(layer, tuple(example.shape))
 
 
@@ -111,12 +111,12 @@ class _Field(nn.Module):
         return right_hand_side(self.f)(t.clamp(*self.interval), z)
 
 
-def _flow(layer: NeuralODE, example: Tensor, record: Record) -> Op:
+def _flow(layer: NeuralODE, example: Tensor, record: Record, path: str) -> Op:
     """The graph of f takes z, and then t if it uses that."""
     t1 = float(layer.t1)
     f = _nested(_Field(layer.f, t1), [example, example.new_zeros(())], record)
     uses_time = f.consumers.get(f.inputs[1]) or f.inputs[1] in f.outputs
-    return OdeSolution(f if uses_time else replace(f, inputs=f.inputs[:1], names={}, unused=()), t1)
+    return OdeSolution(f if uses_time else replace(f, inputs=f.inputs[:1], names={}, unused=()), t1, path)
 
 
 def _nested(f: nn.Module, examples: Sequence[Tensor], record: Record) -> Graph:

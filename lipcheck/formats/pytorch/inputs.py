@@ -26,8 +26,7 @@ class Input:
     name: str
     shape: Shape
     by_keyword: bool = False
-    role: Literal["real", "tokens", "mask", "held"] = "real"
-    """A mask is the `attention_mask` of a token model, which is held at all ones."""
+    role: Literal["real", "tokens", "held"] = "real"
     given: Tensor | None = None
     """The tensor of the first pass. Later ones get its dtype, its device and its layout."""
 
@@ -66,7 +65,7 @@ class Input:
         if self.role == "real":
             return torch.randn(self.shape, generator=generator, dtype=torch.float32).to(like)
         # The smallest vocabularies have two entries.
-        return torch.randint(int(self.role == "mask"), 2, self.shape, generator=generator).to(like.device)
+        return torch.randint(2, self.shape, generator=generator).to(like.device)
 
 
 def working_tensor(module: nn.Module) -> Tensor:

@@ -37,6 +37,8 @@ class Invocation:
     shared: tuple[Any, ...] = ()
     """What else in `nest` must not be copied."""
     assumptions: tuple[str, ...] = ()
+    holds: bool = False
+    """Whether some argument of the model is held, so that a constant may stand for something that varies."""
 
     @staticmethod
     def of(
@@ -59,17 +61,11 @@ class Invocation:
         return copy.deepcopy(self.nest, memo)
 
     def with_tokens(self, place: int) -> Invocation:
-        """The input at this place goes into an embedding, and so an attention mask is held."""
-        inputs, assumptions = list(self.inputs), list(self.assumptions)
-        for index, each in enumerate(inputs):
-            is_mask = index != place and each.role == "real" and each.name.endswith("attention_mask")
-            if index == place or is_mask:
-                given = each.tensor if each.is_whole else torch.ones_like(each.tensor, dtype=torch.long)
-                inputs[index] = replace(each, role="mask" if is_mask else "tokens", given=given)
-                if is_mask:
-                    held = "all ones: no token is padding" if given.all() else "the values that it was given"
-                    assumptions.append(f"The attention mask is held at {held}.")
-        return replace(self, inputs=tuple(inputs), assumptions=tuple(dict.fromkeys(assumptions)))
+        """The input at this place goes into an embedding."""
+        inputs, each = list(self.inputs), self.inputs[place]
+        given = each.tensor if each.is_whole else torch.ones_like(each.tensor, dtype=torch.long)
+        inputs[place] = replace(each, role="tokens", given=given)
+        return replace(self, inputs=tuple(inputs))
 
 
 def from_shapes(
@@ -127,7 +123,8 @@ def _holding(
         inputs = tuple(replace(each, role="held") if each.name in held else each for each in call.inputs)
         if all(each.role == "held" for each in inputs):
             raise UsageError("No input is left to vary. Give at least one tensor that --fix does not hold.")
-        yield replace(call, inputs=inputs, shared=tuple(module.modules()), assumptions=tuple(assumptions))
+        call = replace(call, inputs=inputs, shared=tuple(module.modules()))
+        yield replace(call, assumptions=tuple(assumptions), holds=bool(assumptions))
 
 
 def _tensors(values: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -66,7 +66,7 @@ def read_parts(
     """The reading of each, and the names of all that could have been asked for."""
     paths = {name: _path_of(root, name) for name in names}
     with passes_of(root, read_nested) as passes:
-        scout = _Scout(root, passes, {path: _Part() for path in paths.values()}, input_range)
+        scout = _Scout(root, passes, {path: _Part() for path in paths.values()}, input_range, call.holds)
         passes.on_entry = scout.visit
         tape = passes.first(call)
         scout.repeating, generator = True, torch.Generator().manual_seed(1)
@@ -111,6 +111,7 @@ class _Scout:
     passes: Passes
     parts: dict[str, _Part]
     input_range: Box | None
+    holds: bool
     repeating: bool = False
 
     def visit(self, entry: Entry) -> None:
@@ -153,6 +154,7 @@ class _Scout:
             call,
             shared=(*self.root.modules(), *contents.tensors.values()),
             assumptions=(tied,) * (len(call.inputs) < len(varying)),
+            holds=self.holds,
         )
 
     def _read(self, call: Invocation, part: _Part, nesting: Nesting) -> None:

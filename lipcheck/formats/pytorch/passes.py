@@ -19,6 +19,7 @@ from lipcheck.formats.pytorch.containers import contents_of
 from lipcheck.formats.pytorch.counters import Counters
 from lipcheck.formats.pytorch.ends import pruned
 from lipcheck.formats.pytorch.exits import LEAVES_TORCH, script_lists_tensors, unwatched
+from lipcheck.formats.pytorch.folded import Folded
 from lipcheck.formats.pytorch.inputs import Input, Misfit
 from lipcheck.formats.pytorch.invocation import Invocation
 from lipcheck.formats.pytorch.memory import Memory
@@ -63,9 +64,15 @@ class Passes:
 
     counters: Counters
     consulted: set[str]
+    folded: list[Folded]
 
     def __init__(
-        self, root: nn.Module, constants: Constants, record: RecordNested, nesting: Nesting | None
+        self,
+        root: nn.Module,
+        constants: Constants,
+        record: RecordNested,
+        nesting: Nesting | None,
+        as_it_is: bool,
     ) -> None:
         self.nesting, self.constants, self.path = nesting, constants, nesting.path if nesting else ""
         self.module = dict(root.named_modules())[self.path]
@@ -74,7 +81,7 @@ class Passes:
         self.on_entry: Callable[[Entry], None] = lambda _: None
         self.ran: set[str] = set()
         """The submodules that gave something that may depend on the input."""
-        if nesting is None:
+        if nesting is None and not as_it_is:
             # Some modules edit their weights when the mode changes.
             with self.recorder.watching():
                 switch_to_eval(root)
@@ -124,6 +131,8 @@ class Passes:
             if each.role in ("real", "tokens"):
                 slot = tape.inputs[each.name] = Slot(each.shape, tensor.dtype, each.role == "tokens", place)
                 recorder.memory.bind(tensor, slot)
+            else:
+                self.constants.hold(tensor)
         args, kwargs = call.arguments(tensors)
         try:
             with recorder.watching(), _explained(call.inputs):
@@ -152,10 +161,15 @@ class Passes:
         outputs = self._run(call, [tensor.clone() for tensor in tensors], recorder)
         return [] if recorder.tape.escaped else list(filter(recorder.memory.depends_on_input, outputs))
 
+    def taped(self, call: Invocation) -> tuple[Tape, list[Tensor]]:
+        """One pass, with all that it returned."""
+        recorder = Recorder(self.constants, self.scopes)
+        return recorder.tape, self._run(call, [each.tensor.clone() for each in call.inputs], recorder)
+
     def first(self, call: Invocation) -> Tape:
         recorder = Recorder(self.constants, self.scopes)
         self._run(call, [each.tensor.clone() for each in call.inputs], recorder)
-        self.consulted = recorder.consulted
+        self.consulted, self.folded = recorder.consulted, recorder.folded
         self.counters = Counters(self.module, self.path, self._used(recorder.tape))
         if script_lists_tensors(self.module):
             recorder.tape.doubt("tolist", LEAVES_TORCH)
@@ -218,8 +232,10 @@ class Passes:
 
 
 @contextmanager
-def passes_of(module: nn.Module, record: RecordNested, nesting: Nesting | None = None) -> Iterator[Passes]:
-    """In eval mode, with no gradients, autocast or compilation. The module comes back unchanged."""
+def passes_of(
+    module: nn.Module, record: RecordNested, nesting: Nesting | None = None, *, as_it_is: bool = False
+) -> Iterator[Passes]:
+    """In eval mode unless `as_it_is`, with no gradients, autocast or compilation. Nothing stays changed."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         # No gradient is taped either way, but TorchScript takes the fused attention path if they are off.
@@ -229,7 +245,7 @@ def passes_of(module: nn.Module, record: RecordNested, nesting: Nesting | None =
         stack.enter_context(torch.jit.optimized_execution(False))
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield Passes(module, stack.enter_context(preserved(module)), record, nesting)
+        yield Passes(module, stack.enter_context(preserved(module)), record, nesting, as_it_is)
 
 
 @contextmanager

@@ -10,6 +10,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from lipcheck.formats.free_inputs import free_notice, require_masks_in_range
+from lipcheck.formats.pytorch.folded import folded_layers
 from lipcheck.formats.pytorch.inputs import Misfit, argument_names
 from lipcheck.formats.pytorch.invocation import Invocation
 from lipcheck.formats.pytorch.passes import Nesting, Passes, Unrepeatable, passes_of
@@ -32,6 +34,7 @@ class Reading:
     notices: tuple[str, ...]
     escaped: bool
     """Whether the input left torch, so that it may decide what runs."""
+    call: Invocation
 
 
 def settled(calls: Iterable[Invocation], attempt: Callable[[Invocation], _T]) -> _T:
@@ -73,17 +76,18 @@ def checked(passes: Passes, call: Invocation, tape: Tape, input_range: Box | Non
         with suppress(Unrepeatable):
             unchecked = _compare(passes, call, tape, translation, input_range)
     graph = translation.graph
+    if call.holds:
+        held = folded_layers(passes.folded, passes.module, passes.path)
+        graph = replace(graph, unplaced=graph.unplaced + held)
     if tape.escaped:
         graph = replace(graph, unplaced=graph.unplaced + _missing(graph, passes))
-    notices = tuple(
-        f"The input '{each.name}' holds whole numbers, and is bounded as if it were real. "
-        f"If it is a setting, hold it with --fix {each.name}=VALUE."
-        for each in call.inputs
-        if each.role == "real" and each.is_whole
-    )
-    notices += _sampling_notices(tape)
+    has_tokens = any(each.role == "tokens" for each in call.inputs)
+    settings = [each for each in call.inputs if each.role == "real" and (each.is_whole or has_tokens)]
+    if has_tokens:
+        require_masks_in_range([each.name for each in settings], input_range)
+    notices = (*(free_notice(each.name) for each in settings), *_sampling_notices(tape))
     graph = replace(graph, assumptions=graph.assumptions + call.assumptions + unchecked)
-    return Reading(graph, ran, notices, tape.escaped)
+    return Reading(graph, ran, notices, tape.escaped, call)
 
 
 def _compare(

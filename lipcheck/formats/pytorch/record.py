@@ -13,6 +13,7 @@ from lipcheck.formats.model import Model, Request
 from lipcheck.formats.pytorch.batch import SAMPLES, mixes_samples
 from lipcheck.formats.pytorch.inputs import Misfit, dense_widths, exported_shapes
 from lipcheck.formats.pytorch.invocation import Invocation, from_examples, from_shapes
+from lipcheck.formats.pytorch.mode import differs_in_training
 from lipcheck.formats.pytorch.parts import names_of_parts, read_parts
 from lipcheck.formats.pytorch.passes import passes_of
 from lipcheck.formats.pytorch.reading import Reading, read, read_nested, settled
@@ -21,7 +22,7 @@ from lipcheck.formats.pytorch.stored import stored_layers
 from lipcheck.graph import Graph, Node, Shape
 from lipcheck.ops import Dense, Softmax
 from lipcheck.ops.base import count
-from lipcheck.report import Source
+from lipcheck.report import IN_TRAINING, Source
 
 Shapes = Sequence[tuple[str | None, Shape]]
 
@@ -45,7 +46,14 @@ def record_module(module: nn.Module, request: Request, source: Source) -> Model:
     else:
         return _without_graph(model, module)
     parts = names_of_parts(module, reading.ran, escaped=reading.escaped)
-    return replace(model, graph=reading.graph, notices=reading.notices, parts=parts)
+    assumptions = _on_the_mode(model, reading.call)
+    return replace(model, graph=reading.graph, assumptions=assumptions, notices=reading.notices, parts=parts)
+
+
+def _on_the_mode(model: Model, call: Invocation | None) -> tuple[str, ...]:
+    """A file has no mode to keep."""
+    is_live = model.source.path is None
+    return (IN_TRAINING,) if is_live and differs_in_training(model.to_module(), call) else ()
 
 
 def record_parts(model: Model, names: Sequence[str]) -> dict[str, Model]:
@@ -59,7 +67,10 @@ def record_parts(model: Model, names: Sequence[str]) -> dict[str, Model]:
                 "A submodule is bounded at the shape that it gets. Give the model's --input-shape."
             )
         calls = from_shapes(module, [(None, guessed.graph.inputs[0].shape)], request.fix)
-    readings, parts = settled(calls, lambda call: read_parts(module, call, names, request.input_range))
+    whole, (readings, parts) = settled(
+        calls, lambda call: (call, read_parts(module, call, names, request.input_range))
+    )
+    model = replace(model, assumptions=_on_the_mode(model, whole))
     return {
         name: replace(
             model, graph=each.graph, notices=each.notices, parts=parts, request=replace(request, module=name)
@@ -94,7 +105,7 @@ def _without_graph(model: Model, module: nn.Module) -> Model:
         layers = stored_layers(module)
     if not layers:
         raise ModelError("The model has no weights that tell its input shape. Give --input-shape.")
-    return replace(model, layers=layers, notices=(_NEEDS_SHAPE,))
+    return replace(model, layers=layers, assumptions=_on_the_mode(model, None), notices=(_NEEDS_SHAPE,))
 
 
 def _read_dense_model(module: nn.Module, request: Request) -> Reading | None:

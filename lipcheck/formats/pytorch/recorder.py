@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from lipcheck.formats.pytorch.constants import Constants
+from lipcheck.formats.pytorch.constants import HELD, Constants
 from lipcheck.formats.pytorch.converters import converter_for
 from lipcheck.formats.pytorch.exits import LEAVES_TORCH, Exits, unwatched
+from lipcheck.formats.pytorch.folded import Folded, folded_call
 from lipcheck.formats.pytorch.memory import Memory
 from lipcheck.formats.pytorch.results import EXOTIC, SHAPED_BY_DATA, escape_reason, result_slot
 from lipcheck.formats.pytorch.schemas import COMPOSITE, Schema, schema_of
@@ -73,6 +74,8 @@ class Recorder(TorchDispatchMode):
         self.memory = Memory(constants, self.tape.steps, scopes.place)
         self.consulted: set[str] = set()
         """The stored tensors whose values reached Python."""
+        self.folded: list[Folded] = []
+        """The calls of layers on constants, as a held input is one."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -180,6 +183,8 @@ class Recorder(TorchDispatchMode):
             output.untyped_storage().fill_(0)
         elif not results and schema.name not in _READS_ONLY_SHAPES:
             self.escape(schema.name, LEAVES_TORCH, tensors)
+        if folded := folded_call(schema, arguments, self.constants, self.scopes):
+            self.folded.append(folded)
         self.constants.computed(schema.name, tensors, results)
         for tensor in written:
             self.constants.edited(schema.name, tensors, tensor)
@@ -210,6 +215,10 @@ class Recorder(TorchDispatchMode):
             self.tape.steps.append(Escape(place=place, arguments=operands, label=schema.name, reason=reason))
             return output
         slots = tuple(result_slot(schema, operands, result) for result in results)
+        matrix = next(filter(self._is_stored_matrix, leaves(described)), None)
+        is_packed = any(isinstance(leaf, torch.ScriptObject) for leaf in leaves(described))
+        entrywise = torch.Tag.pointwise in schema.tags or schema.name in _READS_ENTRIES
+        entrywise |= "embedding" in schema.name
         self.tape.steps.append(
             Call(
                 place=place,
@@ -217,7 +226,8 @@ class Recorder(TorchDispatchMode):
                 arguments=described,
                 results=slots,
                 random=schema.is_random(arguments),
-                has_weights=self._has_weights(schema, described),
+                has_weights=not entrywise and (is_packed or matrix is not None),
+                matrix=matrix if entrywise else None,
             )
         )
         for result, slot in zip(results, slots, strict=True):
@@ -227,18 +237,12 @@ class Recorder(TorchDispatchMode):
                 self.digests[slot] = digest(result)
         return output
 
-    def _has_weights(self, schema: Schema, arguments: dict[str, Any]) -> bool:
-        if torch.Tag.pointwise in schema.tags or schema.name in _READS_ENTRIES or "embedding" in schema.name:
-            return False
-        return any(
-            isinstance(leaf, torch.ScriptObject)
-            or (
-                isinstance(leaf, Const)
-                and sum(size > 1 for size in leaf.shape) > 1
-                and leaf.tensor.dtype not in (torch.bool, torch.long)
-                and bool(self.constants.uses_of(leaf))
-            )
-            for leaf in leaves(arguments)
+    def _is_stored_matrix(self, leaf: Any) -> bool:
+        return (
+            isinstance(leaf, Const)
+            and sum(size > 1 for size in leaf.shape) > 1
+            and leaf.tensor.dtype not in (torch.bool, torch.long)
+            and bool(self.constants.uses_of(leaf) - {HELD})
         )
 
     def _describe(self, schema: Schema, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -16,8 +16,9 @@ from lipcheck.formats.pytorch.implicit import LAYERS, assumption_for, op_for
 from lipcheck.formats.pytorch.recorder import Recorder
 from lipcheck.formats.pytorch.rehearsal import rehearse
 from lipcheck.formats.pytorch.scopes import Followed
+from lipcheck.formats.pytorch.stored import stored_layers
 from lipcheck.formats.pytorch.tape import Escape, Layer, Place, Slot
-from lipcheck.graph import Graph
+from lipcheck.graph import Graph, StoredLayer
 from lipcheck.nn.implicit import SolvedLayer
 from lipcheck.ops import Op, Opaque
 
@@ -54,13 +55,13 @@ class _SolverStep:
             strays = list(map(recorder.memory.adopt, left))
             output = _solution(op, x)
             argument = recorder.memory.read(x)
+            unread = stored_layers(self.layer, self.path) if isinstance(op, Opaque) else ()
         place, steps = Place(self.path or op.label), recorder.tape.steps
 
-        def add(op: Op, result: Slot) -> None:
+        def add(op: Op, result: Slot, unread: Sequence[StoredLayer] = ()) -> None:
             assumption = assumption_for(self.layer, x.dtype, self.path)
-            steps.append(
-                Layer(place=place, op=op, assumption=assumption, arguments=(argument,), results=(result,))
-            )
+            step = partial(Layer, place=place, arguments=(argument,), results=(result,))
+            steps.append(step(op=op, assumption=assumption, unread=unread))
 
         fault, inside = rehearse(self.layer, x, recorder)
         for slot in strays + inside + _figures(self.layer, output, recorder):
@@ -69,7 +70,7 @@ class _SolverStep:
             steps.append(Escape(place=place, arguments=(argument,), label=op.label, reason=fault))
             return output
         with recorder.suspended():
-            add(op, recorder.memory.adopt(output))
+            add(op, recorder.memory.adopt(output), unread)
         return output
 
 

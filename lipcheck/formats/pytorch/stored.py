@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +20,10 @@ from lipcheck.formats.checkpoint.accounting import may_be_layer, obstacles
 from lipcheck.formats.checkpoint.layouts import Effective
 from lipcheck.formats.pytorch.constants import plain
 from lipcheck.formats.pytorch.scopes import hooked_weights, joined, layer_name
-from lipcheck.graph import ConvGeometry, StoredLayer
-from lipcheck.nn.implicit import SolvedLayer
+from lipcheck.graph import Const, ConvGeometry, StoredLayer
+from lipcheck.nn import ConvexQP, Equilibrium
+from lipcheck.nn.equilibrium import contraction_of, recurrent_weight
+from lipcheck.ops.inner import matrix_layer, unknown_layer
 
 _WEIGHT_HOOKS = (SpectralNorm, WeightNorm, prune.BasePruningMethod)
 _ENTRYWISE = {"LayerNorm", "RMSNorm"}
@@ -32,15 +33,6 @@ _APPLIES = {
     functional.conv_transpose2d, functional.conv_transpose3d,
 }  # fmt: skip
 _NEEDS_SHAPE = "Give --input-shape, so that the model is read as it runs."
-
-
-def unknown_layer(name: str, obstacle: str) -> StoredLayer:
-    """Stands for weights of which it is not known how they act, so that a limit on layers is unproved."""
-    return StoredLayer(name, "linear", (1, 1), partial(_refuse, obstacle), obstacle=obstacle)
-
-
-def _refuse(obstacle: str) -> NoReturn:
-    raise ModelError(obstacle)
 
 
 def stored_layers(root: nn.Module, prefix: str = "") -> tuple[StoredLayer, ...]:
@@ -83,7 +75,12 @@ def _layers_of(
             if name == "weight" and not _is_plain(module) and _applies_another(module, tensor):
                 reason = f"it computes the weight that it applies from the one that it stores. {_NEEDS_SHAPE}"
                 layers[key] = replace(layers[key], obstacle=reason)
-        elif may_be_layer(key, described) and not isinstance(module, SolvedLayer):
+        elif isinstance(module, Equilibrium) and name == "feedback":
+            applied = Const(recurrent_weight(contraction_of(plain(tensor).double())))
+            layers[key] = matrix_layer(joined(path, "recurrent_weight"), path, applied)
+        elif isinstance(module, ConvexQP) and name in ("Q", "A", "G") and tensor.numel():
+            layers[key] = matrix_layer(key, path, Const(plain(tensor)))
+        elif may_be_layer(key, described):
             layers[key] = unknown_layer(
                 key, f"it is not known whether it is a layer's weight. {_NEEDS_SHAPE}"
             )

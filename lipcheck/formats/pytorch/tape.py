@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lipcheck.graph import Const, Shape
+from lipcheck.graph import Const, Shape, StoredLayer
 from lipcheck.ops import Op
 
 Operator = torch._ops.OpOverload
@@ -63,6 +63,8 @@ class Call(Step):
     random: bool = False
     has_weights: bool = False
     """Whether it applies a matrix or a kernel that comes from the stored tensors."""
+    matrix: Const | None = None
+    """Such a matrix that it only combines with an activation entry by entry, or picks from."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -81,6 +83,8 @@ class Layer(Step):
 
     op: Op
     assumption: str
+    unread: Sequence[StoredLayer] = ()
+    """Its weights, where the operator does not show them."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -16,9 +16,9 @@ from lipcheck.formats.pytorch.borrowed import runner_for
 from lipcheck.formats.pytorch.converters import DECISIONS, Emitter, NoRule, convert_complex, converter_for
 from lipcheck.formats.pytorch.converters.views import gather
 from lipcheck.formats.pytorch.ends import pruned
+from lipcheck.formats.pytorch.modulation import modulated_layers
 from lipcheck.formats.pytorch.names import Names
 from lipcheck.formats.pytorch.schemas import schema_of
-from lipcheck.formats.pytorch.stored import unknown_layer
 from lipcheck.formats.pytorch.tape import (
     Alias,
     Call,
@@ -37,6 +37,7 @@ from lipcheck.formats.pytorch.tape import (
 from lipcheck.formats.pytorch.tokens import Tokens
 from lipcheck.graph import Const, Graph, Value
 from lipcheck.ops import Opaque, Operand
+from lipcheck.ops.inner import unknown_layer
 
 _JUMPS = {
     "sign", "sgn", "round", "floor", "ceil", "trunc", "frac", "heaviside", "hardshrink", "threshold",
@@ -103,7 +104,7 @@ class Translation:
             and node.op.status == "unsupported"
         }
         layers = tuple(unknown_layer(name, _UNRULED.format(label)) for name, label in unruled.items())
-        return replace(graph, unplaced=graph.unplaced + layers)
+        return replace(graph, unplaced=(*graph.unplaced, *layers, *modulated_layers(self.tape)))
 
     def _take(self, step: Step) -> None:
         if step.results and all(slot.tokens for slot in step.results):
@@ -147,6 +148,7 @@ class Translation:
             return [self._unknown("output", step.reason, (), [])]
         if isinstance(step, Layer):
             self.emitter.assume(step.assumption)
+            self.emitter.unplaced += step.unread
             return [self.emitter.apply(step.op, self.emitter.as_value(arguments[0]))]
         if isinstance(step, Gather):
             return [gather(self.emitter, *arguments)]

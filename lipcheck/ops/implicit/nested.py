@@ -66,6 +66,8 @@ class Contraction(Nested):
     """
 
     f: Graph
+    path: str = ""
+    """The module that the keys of f's stored tensors are relative to."""
     label = "fixed_point"
 
     def shape_for(self, *shapes: Shape) -> Shape:
@@ -102,6 +104,8 @@ class OdeSolution(Nested):
 
     f: Graph
     t1: float
+    path: str = ""
+    """The module that the keys of f's stored tensors are relative to."""
     label = "neural_ode"
     precision = 1e-6
 

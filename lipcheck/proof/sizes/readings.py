@@ -10,10 +10,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from lipcheck.graph import EVERYTHING, Const, ConvGeometry, Graph, NoBound, Node, Shape, Site, Value
-from lipcheck.ops import Conv, Copying, Curve, MaxPool, Resample, Reshape, Sum
+from lipcheck.graph import EVERYTHING, Const, ConvGeometry, Graph, NoBound, Node, Op, Shape, Site, Value
+from lipcheck.ops import Conv, Copying, Curve, MaxPool, Opaque, Resample, Reshape, Sum
 
 _SAMPLES = (-7.3, -1.3, -0.2, 0.0, 0.7, 2.9, 11.0)
+_NOT_AT_EVERY_SIZE = "so no bound holds at every size. Leave out --any-size"
+_WITH_WEIGHTS = ("linear", "conv", "rnn", "gru", "lstm", "equilibrium", "fixed_point", "neural_ode")
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +83,14 @@ def is_abridged(small: Graph, graph: Graph) -> bool:
 
 
 def no_rule(reason: str) -> NoBound:
-    return NoBound("unsupported", f"{reason}, so no bound holds at every size. Leave out --any-size")
+    return NoBound("unsupported", f"{reason}, {_NOT_AT_EVERY_SIZE}")
+
+
+def hides_layers(op: Op) -> bool:
+    """Whether it stands for weights that have no bound at every size, or for all that runs at another one."""
+    if not isinstance(op, Opaque) or not op.reason.endswith(_NOT_AT_EVERY_SIZE):
+        return False
+    return "other operators" in op.reason or op.label.startswith(_WITH_WEIGHTS)
 
 
 def grows() -> NoBound:

@@ -1,0 +1,15 @@
+"""`estimate` and `check` without the search for `lower`, which is most of their time on a small model."""
+
+from lipcheck.api.load import open_model
+from lipcheck.api.measure import measure
+from lipcheck.api.settings import Settings
+from lipcheck.gate import Limits, judge
+
+
+def proved(model, **options):
+    settings = Settings.of(**options)
+    return measure(open_model(model, settings), settings, observe=False).report
+
+
+def gate(model, *, max_bound=None, max_layer=None, **options):
+    return judge(proved(model, **options), Limits.of(max_bound=max_bound, max_layer=max_layer))
