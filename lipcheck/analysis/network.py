@@ -20,8 +20,8 @@ from lipcheck.report import Gains, Layer, Network
 from lipcheck.rounding import float_above, log10_above, times
 from lipcheck.search.branching.gains import gain_table
 from lipcheck.search.effort import Effort
-from lipcheck.search.lower import steepest_secant
-from lipcheck.search.proposer import Proposer
+from lipcheck.search.pilot import Pilot
+from lipcheck.search.proposer import Proposer, led
 from lipcheck.search.searches import proposer_for
 from lipcheck.search.witness import Witness
 
@@ -68,13 +68,14 @@ def analyse(
     problem: Problem, effort: Effort, *, data: Tensor | None = None, certificate: Certificate | None = None
 ) -> Findings:
     """Given a certificate, this replays it and searches for nothing. `data` holds flat starting points."""
-    graph, norm, proposer = problem.graph, problem.norm, proposer_for(effort)
+    graph, norm = problem.graph, problem.norm
+    proposer = proposer_for(effort) if certificate else Pilot(problem, effort, data)
     choices = certificate.choices(effort.device) if certificate else proposer.choices
     observer = proposer if effort.observe and not certificate else None
-    if observer:
-        thorough = effort.tight or effort.refine or data is not None
-        proposer.witness = steepest_secant(problem, effort, thorough=thorough, data=data)
     proof = replay(problem, choices, entry_gains=effort.gains)
+    proposer.upper = float_above(proof.upper.bound) if proof.upper else math.inf
+    if effort.tight or effort.refine or data is not None:
+        proposer.search_longer(0.4 if effort.gains else 0.8)
     proposer.gather()
     rows = node_rows(proof, norm, observed_norms(proof, norm, observer) if observer else {})
     lower = proposer.witness.slope if proposer.witness else None
@@ -94,9 +95,11 @@ def analyse(
             for node, row in rows.items()
         }
     gains = gain_table(problem, proof.entry_gains, proposer, observer) if effort.gains and upper else None
+    if observer and problem.subset and lower is None:
+        notices += ("No slope was observed between two points that surely meet the property's conditions.",)
     tables = [layer for layer in stored if layer.kind == "embedding"]
     return Findings(
-        network,
+        led(lambda: network),
         (*tables, *rows.values(), *(layer for layer in stored if layer not in tables)),
         certificate or _certificate(proposer, upper),
         (*notices, *_unknown_weights(listed), *dict.fromkeys(proposer.notes.get("notices", ()))),
@@ -113,13 +116,11 @@ def _gap_reached(network: Network, effort: Effort) -> bool | None:
 
 
 def _depends_on_limit(proposer: Proposer) -> bool:
-    effort = proposer.effort
+    effort, notes = proposer.effort, proposer.notes
+    if effort.limit is None:
+        return False
     searches = effort.tight or effort.gap is not None
-    return (
-        effort.limit is not None
-        and searches
-        and (proposer.is_violated or bool(proposer.notes.get("branched")))
-    )
+    return (searches and proposer.is_violated) or "branched" in notes or "ended at the limit" in notes
 
 
 def _certificate(proposer: Proposer, upper: Upper | None) -> Certificate:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from lipcheck import deadline
 from lipcheck.api.measure import Measurement, measure
 from lipcheck.api.settings import Settings
 from lipcheck.formats.model import Model
 from lipcheck.gate import Limits, could_settle, judge, network_limit
 from lipcheck.report import Report
+from lipcheck.search.proposer import led
 
 if TYPE_CHECKING:
     from lipcheck.gate.baseline import Baseline
@@ -24,17 +26,33 @@ def decide(
     first: Measurement | None = None,
 ) -> tuple[Measurement, Report]:
     """Each attempt costs more than the last, and is made only if it may turn a failure into a pass."""
-    limit = network_limit(limits, baseline)
+    limit, allowed = network_limit(limits, baseline), deadline.remaining()
     measured = first or measure(model, settings, limit=limit, data=data)
     report = judge(measured.report, limits, baseline)
-    if first and settings.tight and settings.has_region and _is_open(measured, report):
-        measured = measure(model, settings, limit=limit, data=data)
-        report = judge(measured.report, limits, baseline)
-    if could_settle(report) and _is_open(measured, report) and not _has_branched(report):
-        before, measured = report.network, measure(model, settings, refine=True, limit=limit, data=data)
-        network = replace(measured.report.network, first_upper=before.upper)
-        report = judge(replace(measured.report, network=network), limits, baseline)
+    branches = settings.has_region and (settings.tight or deadline.is_set())
+    if first and branches and _is_open(measured, report) and not led(deadline.has_passed):
+        again = measure(model, settings, limit=limit, data=data)
+        if _is_no_worse(again, measured):
+            measured, report = again, judge(again.report, limits, baseline)
+    if deadline.is_set():
+        # It repeats the first attempt, except for the branching, which takes whatever time there is.
+        has_room = led(lambda: deadline.remaining() > allowed * (0.1 if _has_branched(report) else 0.5))
+    else:
+        has_room = not _has_branched(report)
+    if could_settle(report) and _is_open(measured, report) and has_room:
+        again = measure(model, settings, refine=True, limit=limit, data=data)
+        if _is_no_worse(again, measured):
+            network = replace(again.report.network, first_upper=report.network.upper)
+            measured, report = again, judge(replace(again.report, network=network), limits, baseline)
     return measured, report
+
+
+def _is_no_worse(again: Measurement, before: Measurement) -> bool:
+    """An attempt that the clock cut short can end above the one before it."""
+    new, old = again.report.network, before.report.network
+    if not deadline.is_set() or again.findings.interrupted or new.upper is None or old.upper is None:
+        return True
+    return new.upper <= old.upper * (1 + 1e-6)
 
 
 def _is_open(measured: Measurement, report: Report) -> bool:

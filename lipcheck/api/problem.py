@@ -18,7 +18,7 @@ from lipcheck.formats.model import Model
 from lipcheck.graph import Box, Graph, Value
 from lipcheck.graph.box import exact
 from lipcheck.proof.identity import minus_identity
-from lipcheck.proof.problem import Ball, Problem, Region
+from lipcheck.proof.problem import Ball, Problem, Region, Subset
 from lipcheck.proof.transforms import compact, with_input_units, with_output_units, within_ball
 
 _NEED_A_GRAPH = ("until", "around", "input_scale", "output_scale", "minus_identity", "gap", "gains")
@@ -76,7 +76,10 @@ def problem_of(model: Model, settings: Settings) -> Problem:
         )
 
     others = _at_other_sizes(model, graph, settings) if settings.any_size else ()
-    return Problem(*posed(graph), settings.norm, settings.any_size, tuple(posed(each)[0] for each in others))
+    resized, box, subset = tuple(posed(each)[0] for each in others), settings.input_range, None
+    if isinstance(box, PropertyBox) and box.members:
+        subset = Subset(box.members, input_units(graph, settings), Problem(graph, region).box)
+    return Problem(*posed(graph), settings.norm, settings.any_size, resized, subset)
 
 
 def _at_other_sizes(model: Model, graph: Graph, settings: Settings) -> Iterator[Graph]:

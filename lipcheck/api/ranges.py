@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from zipfile import is_zipfile
 
 import numpy as np
@@ -16,6 +16,9 @@ from lipcheck.config.values import names_a_file
 from lipcheck.errors import SettingError, UsageError
 from lipcheck.graph import Box, Graph, Value
 
+if TYPE_CHECKING:
+    from lipcheck.formats.polytopes import Polytopes
+
 _FORMS = "Give LO,HI such as 0,1, an .npz file with arrays lo and hi, or a .vnnlib file."
 
 
@@ -24,6 +27,8 @@ class PropertyBox(Box):
     """The range of a .vnnlib property, which names every entry and so never broadcasts."""
 
     assumptions: tuple[str, ...]
+    members: Polytopes | None
+    """The property's own region, where that is less than the box."""
 
 
 def read_range(given: Any) -> Box:
@@ -32,7 +37,7 @@ def read_range(given: Any) -> Box:
         from lipcheck.formats.vnnlib import read_vnnlib
 
         hull = read_vnnlib(Path(given))
-        return _checked(PropertyBox(hull.lo, hull.hi, hull.notices))
+        return _checked(PropertyBox(hull.lo, hull.hi, hull.notices, None if hull.is_box else hull.region))
     if is_file:
         given = list(read_npz(given, ["lo", "hi"]).values())
     ends = split_numbers(given) if isinstance(given, str) else given

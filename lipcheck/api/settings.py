@@ -134,7 +134,6 @@ class Settings:
             refine=refine,
             tight=self.tight,
             gap=self.gap,
-            timeout=self.timeout,
             limit=limit,
             gains=self.gains,
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -12,6 +13,9 @@ from torch import Tensor
 from lipcheck.graph import EVERYTHING, Box, Graph, Value
 from lipcheck.graph.box import exact
 from lipcheck.proof.paths import L2, Norm
+
+if TYPE_CHECKING:
+    from lipcheck.formats.polytopes import Polytopes
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +39,16 @@ class Region:
 
 
 @dataclass(frozen=True, eq=False)
+class Subset:
+    """The inputs of a property, where the region is only their hull. They are in the model's own units."""
+
+    members: Polytopes
+    units: Tensor
+    """What one unit of each of the problem's inputs is in the model's."""
+    hull: Box
+
+
+@dataclass(frozen=True, eq=False)
 class Problem:
     """The units, a part of the model and a multiple of the identity are already nodes of `graph`."""
 
@@ -45,6 +59,15 @@ class Problem:
     """Whether the bound must hold at every size of the spatial axes."""
     resized: tuple[Graph, ...] = ()
     """With `any_size`, the same function as it was read at other sizes."""
+    subset: Subset | None = None
+    """No proof reads it. A slope counts only between points that it `admits`."""
+
+    def admits(self, points: Tensor) -> Tensor:
+        """For each row that lies in the region, whether it is an input that was asked about."""
+        if (subset := self.subset) is None:
+            return torch.ones(len(points), dtype=torch.bool, device=points.device)
+        inputs = (points.detach().cpu() * subset.units).clamp(subset.hull.lo, subset.hull.hi)
+        return subset.members.contains(inputs).to(points.device)
 
     @cached_property
     def box(self) -> Box:

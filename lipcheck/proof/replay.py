@@ -19,6 +19,7 @@ from lipcheck.proof.ellipsoid.bounds import ellipsoid_bound
 from lipcheck.proof.fusion import fuse, fused_l2
 from lipcheck.proof.layerwise import Layerwise, bound_nodes
 from lipcheck.proof.linear.jacobian import jacobian_bound
+from lipcheck.proof.methods import is_omitted
 from lipcheck.proof.parts import with_blocks, with_parts
 from lipcheck.proof.paths import L2, LINF, Norm, along_paths, product_bound
 from lipcheck.proof.problem import Problem
@@ -102,6 +103,8 @@ def upper_bound(
     methods: Methods
     if problem.any_size:
         methods = _size_free_methods(problem, layerwise, choices, tuned)
+    elif norm is L2 and is_omitted("fusion", product, norm, choices):
+        methods = {}
     elif norm is L2:
         fused = _fusions(layerwise, choices, shared=True)
         for each in fused.values():
@@ -120,7 +123,12 @@ def upper_bound(
         }
         if tuned:
             methods["linear"] = lambda _: jacobian_bound(problem, layerwise, choices.at("linear"))
-    return Upper(*_least(product, methods), product, so_far)
+
+    def unless_omitted(name: str, known: Decimal) -> Decimal | None:
+        return None if is_omitted(name, known, norm, choices) else methods[name](known)
+
+    least = _least(product, {name: partial(unless_omitted, name) for name in methods})
+    return Upper(*least, product, so_far)
 
 
 def has_l2_gains(layerwise: Layerwise) -> bool:

@@ -16,8 +16,6 @@ class Effort:
     tight: bool = False
     gap: float | None = None
     """Branch until upper <= (1 + gap) * lower."""
-    timeout: float | None = None
-    """Seconds, in place of the count of work that ends the branching."""
     limit: float | None = None
     """A gate's limit: nothing more is needed once it is proved to hold, or seen to be broken."""
     gains: bool = False

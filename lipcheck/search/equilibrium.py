@@ -5,17 +5,20 @@ import math
 import torch
 from torch import Tensor
 
+from lipcheck import deadline
 from lipcheck.graph import Answer
 from lipcheck.ops.implicit.multiplier import EquilibriumMultiplier, sides
 from lipcheck.search.proposer import Proposer, propose
 
 _STEPS = 80
-_WORK = 2**31
+_WORK, _SURE_WORK = 2**31, 2**27
+"""The second is spent whatever the clock says."""
 
 
 @propose.register
 def _multiplier(question: EquilibriumMultiplier, proposer: Proposer, path: str) -> Answer:
-    multiplier, gain = _tuned(question.recurrent, question.weight, 1 / question.size)
+    with deadline.share(0.5):
+        multiplier, gain = _tuned(question.recurrent, question.weight, 1 / question.size)
     return {"multiplier": multiplier, "gain": multiplier.new_tensor(gain)}
 
 
@@ -25,7 +28,9 @@ def _tuned(recurrent: Tensor, weight: Tensor, start: float) -> tuple[Tensor, flo
     best = logs.exp(), math.inf
     mean, square, rate = torch.zeros_like(logs), torch.zeros_like(logs), 0.15
     steps = max(1, min(_STEPS, _WORK // len(logs) ** 3))
-    for step in range(1, steps + 1):
+    for step, _ in enumerate(
+        deadline.paced(steps, fewest=max(1, min(steps, _SURE_WORK // len(logs) ** 3))), 1
+    ):
         found = _least_gain(recurrent, weight, logs, sharpness=20 + 400 * (step / steps) ** 2)
         if found is None:
             logs, rate = best[0].log(), rate / 2

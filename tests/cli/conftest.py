@@ -49,6 +49,6 @@ def upper_only(monkeypatch):
     effort = Settings.effort
 
     def least(settings, **given):
-        return replace(effort(settings, **given), observe=False, tight=False, gap=None, timeout=None)
+        return replace(effort(settings, **given), observe=False, tight=False, gap=None)
 
     monkeypatch.setattr(Settings, "effort", least)

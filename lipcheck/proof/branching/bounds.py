@@ -27,7 +27,7 @@ MOST_GAINS = 2**16
 
 @dataclass(frozen=True, eq=False)
 class Splits:
-    """Asks for a tree, with the arrays that `replay_tree` reads."""
+    """Asks for a tree, with the arrays that `replay_tree` reads. For gains, `omitted` spares the root."""
 
     problem: Problem
     network: Callable[[], Network]
@@ -57,7 +57,8 @@ def gain_bounds(problem: Problem, layerwise: Layerwise, known: Decimal, choices:
     with suppress(OverflowError, NoBound):
         gains = gains.fmin(absolute_jacobian(layerwise))
     lowered = cache(partial(lower, problem, layerwise, choices.device))
-    answer = choices.ask(Splits(problem, lowered, gains))
+    if "omitted" in (answer := choices.ask(Splits(problem, lowered, gains))):
+        return gains
     with suppress(Unbranchable, Unproved):
         network = lowered()
         entries = replay_tree(network, None, answer)

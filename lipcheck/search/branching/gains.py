@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import torch
 from torch import Tensor
 
+from lipcheck import deadline
 from lipcheck.errors import LipcheckError
 from lipcheck.graph import run_flat
 from lipcheck.proof.branching.bounds import MOST_GAINS
-from lipcheck.proof.cost import multiplications
 from lipcheck.proof.problem import Problem
 from lipcheck.report import Gains
+from lipcheck.search.lower.domain import Domain
+from lipcheck.search.lower.work import has_solver, overhead, pass_work
 from lipcheck.search.proposer import Proposer
 
 STEEP_POINTS = "steep points"
 """In a proposer's scratch: inputs at which branching saw a steep entry."""
 
-_WORK = 2e9
+_WORK, _MOST_WORK = 2e9, 1e11
+"""For the samples of all rounds; and for the rounds, or the secants, of a model that allows only a few."""
 _ROUNDS = 8
+_INPUT_COST = 100
+_SURE_WORK = 2e9
+"""This much is spent whatever the clock says."""
 
 
 def gain_table(
@@ -45,8 +53,14 @@ def observed_gains(problem: Problem, proposer: Proposer) -> Tensor:
 
 def _observed(problem: Problem, proposer: Proposer, shape: tuple[int, int]) -> Tensor:
     """Sample, then resample around each entry's steepest point."""
-    random, box = torch.Generator().manual_seed(proposer.effort.seed), problem.box
-    work = shape[0] * sum(multiplications(node) + 30 * node.output.size for node in problem.graph.nodes)
+    graph, box, domain = problem.graph, problem.box, Domain(problem, "cpu", proposer.effort.seed)
+    best, places = torch.zeros(shape, dtype=torch.float64), torch.zeros(shape, dtype=torch.int64)
+    if domain.is_empty:
+        return best
+    random = torch.Generator().manual_seed(proposer.effort.seed)
+    by_columns = shape[0] > 4 * shape[1] + 64 and not has_solver(graph)
+    passes = 2 * shape[1] if by_columns else shape[0]
+    work = passes * pass_work(graph)
     count = max(2, min(1024, int(_WORK / _ROUNDS / (work + 1)), 2**22 // (shape[0] * shape[1])))
     width = (box.hi - box.lo).nan_to_num(posinf=4.0)
     within = box.lo + width * torch.rand(count, shape[1], generator=random, dtype=torch.float64)
@@ -54,20 +68,20 @@ def _observed(problem: Problem, proposer: Proposer, shape: tuple[int, int]) -> T
     known = [*proposer.scratch.get(STEEP_POINTS, {}).values()]
     known += [(proposer.witness.first + proposer.witness.second) / 2] if proposer.witness else []
     batches = [points, *(torch.stack(known).unique(dim=0).split(count) if known else ())]
-    best, places, seen = (
-        torch.zeros(shape, dtype=torch.float64),
-        torch.zeros(shape, dtype=torch.int64),
-        points[:0],
-    )
-    for turn in range(len(batches) + _ROUNDS - 1):
-        if turn >= len(batches):
-            steepest = places.flatten()[torch.randint(places.numel(), (count,), generator=random)]
-            batches.append(seen[steepest] + _moves(count, width, random))
-        points = _inside(problem, batches[turn])
-        slopes, index = _jacobians(problem, points).abs().max(0)
-        places = (index + len(seen)).where(slopes > best, places)
-        best, seen = best.maximum(slopes), torch.cat([seen, points])
-    return best.minimum(_secants(problem, seen, places, width)) * (1 - 1e-9)
+    seen, round_work = points[:0], count * work + passes * overhead(graph)
+    turns = max(1, min(len(batches) + _ROUNDS - 1, int(_MOST_WORK / round_work)))
+    with deadline.share(0.5):
+        paces = deadline.paced(turns, fewest=int(_SURE_WORK / round_work))
+        for turn, _ in enumerate(paces):
+            if turn >= len(batches):
+                steepest = places.flatten()[torch.randint(places.numel(), (count,), generator=random)]
+                batches.append(seen[steepest] + _moves(count, width, random))
+            points = _inside(problem, batches[turn])
+            points = domain.project(points) if domain.anchors else points
+            slopes, index = _jacobians(problem, points, by_columns).abs().max(0)
+            places = (index + len(seen)).where(slopes > best, places)
+            best, seen = best.maximum(slopes), torch.cat([seen, points])
+    return best.minimum(_secants(problem, domain, seen, places, best, width)) * (1 - 1e-9)
 
 
 def _moves(count: int, width: Tensor, random: torch.Generator) -> Tensor:
@@ -83,27 +97,57 @@ def _inside(problem: Problem, points: Tensor) -> Tensor:
     return points
 
 
-def _jacobians(problem: Problem, points: Tensor) -> Tensor:
+def _jacobians(problem: Problem, points: Tensor, by_columns: bool) -> Tensor:
+    """A line for which there is no time stays 0."""
     points = points.clone().requires_grad_()
-    outputs = run_flat(problem.graph, points).sum(0) + 0 * points.sum()
-    rows = [torch.autograd.grad(output, points, retain_graph=True)[0] for output in outputs]
-    return torch.stack(rows, 1).nan_to_num(0.0, 0.0, 0.0)
+    outputs = run_flat(problem.graph, points) + 0 * points.sum()
+    if by_columns:
+        # J' v is linear in v, so its own gradients are the columns of J.
+        with suppress(RuntimeError):
+            weights = torch.zeros_like(outputs, requires_grad=True)
+            (pulled,) = torch.autograd.grad((outputs * weights).sum(), points, create_graph=True)
+            return _rows(problem, pulled, weights).mT
+    return _rows(problem, outputs, points)
+
+
+def _rows(problem: Problem, outputs: Tensor, inputs: Tensor) -> Tensor:
+    totals, rows = outputs.sum(0), inputs.new_zeros(*outputs.shape, inputs.shape[1])
+    each = len(inputs) * pass_work(problem.graph) + overhead(problem.graph)
+    count = min(len(totals), max(1, int(10 * _MOST_WORK / each)))
+    for row, _ in enumerate(deadline.paced(count, fewest=int(_SURE_WORK / each))):
+        rows[:, row] = torch.autograd.grad(totals[row], inputs, retain_graph=True)[0]
+    return rows.nan_to_num(0.0, 0.0, 0.0)
 
 
 @torch.no_grad()
-def _secants(problem: Problem, points: Tensor, places: Tensor, width: Tensor) -> Tensor:
-    """Each entry's steepest short secant from its own point.
+def _secants(
+    problem: Problem, domain: Domain, points: Tensor, places: Tensor, claimed: Tensor, width: Tensor
+) -> Tensor:
+    """Each entry's steepest short secant from its own point, for the steepest entries first.
 
     Autograd can be wrong on a kink, and a secant by rounding, so a gain is the lesser of the two.
     """
-    inputs = places.shape[1]
+    (outputs, inputs), graph = places.shape, problem.graph
     pairs, which = (places * inputs + torch.arange(inputs)).unique(return_inverse=True)
-    slopes = torch.zeros(len(pairs), len(places), dtype=torch.float64)
-    for part in torch.arange(len(pairs)).split(max(1, 2**20 // inputs)):
-        start, axis = points[pairs[part] // inputs], (pairs[part] % inputs)[:, None]
-        at_start = run_flat(problem.graph, start)
-        for reach in (1e-5, -1e-5, 1e-8, -1e-8):
+    rows = torch.arange(outputs)[:, None].expand_as(which)
+    used, origins = (pairs // inputs).unique(return_inverse=True)
+    at_starts, slopes = run_flat(graph, points[used]), torch.zeros_like(claimed)
+    each = pass_work(graph) + _INPUT_COST * inputs
+    size = max(1, min(2**20 // max(inputs, outputs), int(_SURE_WORK / each)))
+    left = 2 * _MOST_WORK / each
+    for reach in (1e-5, -1e-5, 1e-8, -1e-8):
+        lacking = claimed.where(slopes < claimed * (1 - 1e-6), 0.0)
+        needs = claimed.new_zeros(len(pairs)).scatter_reduce(0, which.flatten(), lacking.flatten(), "amax")
+        order = needs.argsort(descending=True, stable=True)[: int(min(left, needs.count_nonzero()))]
+        parts, left = order.split(size) if len(order) else (), left - len(order)
+        for part, _ in zip(parts, deadline.paced(len(parts)), strict=False):
+            start, axis = points[pairs[part] // inputs], (pairs[part] % inputs)[:, None]
             end = start.scatter_add(1, axis, reach * width[axis]).clamp(problem.box.lo, problem.box.hi)
-            rise = (run_flat(problem.graph, end) - at_start) / (end - start).gather(1, axis)
-            slopes[part] = slopes[part].maximum(rise.abs().nan_to_num(0.0, 0.0, 0.0))
-    return slopes[which, torch.arange(len(places))[:, None]]
+            rises = (run_flat(graph, end) - at_starts[origins[part]]) / (end - start).gather(1, axis)
+            rises = (
+                rises.abs().nan_to_num(0.0, 0.0, 0.0)
+                * (domain.contains(start) & domain.contains(end))[:, None]
+            )
+            place = torch.full((len(pairs),), -1).index_copy(0, part, torch.arange(len(part)))[which]
+            slopes = slopes.maximum(rises[place.clamp(min=0), rows] * (place >= 0))
+    return slopes

@@ -5,16 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from lipcheck import deadline
 from lipcheck.proof.branching.bounds import Splits
 from lipcheck.proof.branching.jacobians import runs_backward
 from lipcheck.proof.branching.network import Network
 from lipcheck.proof.branching.tree import batch_size
 from lipcheck.proof.paths import Norm
-from lipcheck.proof.problem import Problem
 from lipcheck.search.branching import points
 from lipcheck.search.branching.gains import STEEP_POINTS, observed_gains
-from lipcheck.search.lower import steepest_secant
-from lipcheck.search.proposer import Proposer
+from lipcheck.search.proposer import Proposer, led
 
 _SPARE = 1 - 1e-7
 """The replay may differ from the search in the last digits."""
@@ -29,18 +28,22 @@ class Constant:
         self.known = question.known[None]
         self.random = torch.Generator().manual_seed(proposer.effort.seed)
         self.tried = 0.0
+        self.outside = 0.0
+        """The steepest slope seen in a hull but not in the property's own region. No tree gets below it."""
 
     @property
     def lower(self) -> float:
-        return self.proposer.witness.slope if self.proposer.witness else 0.0
+        return self.proposer.lower
 
     @property
     def targets(self) -> Tensor:
         """A cell within these needs no split."""
-        return torch.tensor([target_of(self.proposer) * _SPARE + 1e-90], dtype=torch.float64)
+        return torch.tensor([target_of(self.proposer, self.outside) * _SPARE + 1e-90], dtype=torch.float64)
 
     def is_met(self, upper: Tensor) -> bool:
-        return self.proposer.is_violated or bool(upper.minimum(self.known) <= self.targets)
+        limit = self.proposer.effort.limit
+        is_hopeless = self.proposer.is_violated or (limit is not None and self.outside > limit)
+        return is_hopeless or bool(upper.minimum(self.known) <= self.targets)
 
     def offer(self, slopes: Tensor, x: Tensor) -> None:
         """Look for a witness at the point with that slope, and near it."""
@@ -51,28 +54,20 @@ class Constant:
             start,
             points.climb(network, self.problem, start, self.random, batch_size(network, self.norm)),
         ):
-            if (witness := points.witness_near(network, self.problem, point)).slope > self.lower:
+            witness = points.witness_near(network, self.problem, point)
+            if not self.problem.admits(torch.stack([witness.first, witness.second])).all():
+                self.outside = max(self.outside, witness.slope)
+            elif witness.slope > self.lower:
                 self.proposer.witness = witness
 
     def detail(self, upper: Tensor) -> str:
         return f"{self.lower:.5g} to {upper.minimum(self.known).item():.5g}"
 
 
-def search_thoroughly(problem: Problem, proposer: Proposer) -> None:
-    """The long search for a witness, once. It is put off, as small problems close sooner than it ends."""
-    effort = proposer.effort
-    if effort.observe and not (effort.tight or effort.refine or proposer.scratch.get("searched thoroughly")):
-        proposer.scratch["searched thoroughly"] = True
-        found = (proposer.witness, steepest_secant(problem, effort, thorough=True))
-        proposer.witness = max(filter(None, found), key=lambda witness: witness.slope, default=None)
-
-
-def target_of(proposer: Proposer) -> float:
-    """The gate's limit or the gap, whichever is met first. Under `tight`, a gate goes on until it decides."""
-    effort, lower = proposer.effort, proposer.witness.slope if proposer.witness else 0.0
-    if effort.limit is not None and (effort.tight or effort.gap is None):
-        return effort.limit
-    return max((1 + (effort.gap or 0.0)) * lower, effort.limit or 0.0)
+def target_of(proposer: Proposer, outside: float = 0.0) -> float:
+    """The gate's limit or the gap, whichever is met first, unless the gate must decide."""
+    gap, limit = proposer.effort.gap or 0.0, proposer.effort.limit or 0.0
+    return limit if proposer.must_decide else max((1 + gap) * max(proposer.lower, outside), limit)
 
 
 class Gains:
@@ -81,7 +76,9 @@ class Gains:
 
     def __init__(self, question: Splits, network: Network, proposer: Proposer) -> None:
         self.problem, self.network, self.proposer = question.problem, network, proposer
-        self.known, self.lower = map(self._in_order, (question.known, observed_gains(self.problem, proposer)))
+        with deadline.share(0.25):
+            observed = led(lambda: observed_gains(self.problem, proposer))
+        self.known, self.lower = map(self._in_order, (question.known, observed))
 
     def _in_order(self, table: Tensor) -> Tensor:
         table = table[:, self.network.free]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import signal
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from lipcheck import deadline
 from lipcheck.graph import Answer
 from lipcheck.progress import announce
 from lipcheck.proof.branching.bounds import Splits
@@ -22,8 +22,9 @@ from lipcheck.ranks import exchange, rank, rank_count
 from lipcheck.search.branching import points
 from lipcheck.search.branching.assess import FEW_INPUTS, Aims, assess
 from lipcheck.search.branching.frontier import Frontier, Rows
-from lipcheck.search.branching.goals import Constant, Gains, Goal, search_thoroughly, target_of
-from lipcheck.search.proposer import Proposer, propose
+from lipcheck.search.branching.goals import Constant, Gains, Goal, target_of
+from lipcheck.search.lower.work import pass_work
+from lipcheck.search.proposer import Proposer, led, propose
 
 WORK = 1.5e11
 """In multiplications. It is one or two minutes of one core."""
@@ -34,31 +35,57 @@ _QUICK_WORK = 8e9
 _MOST_BATCHES = 16
 _UNASKED_SHARE = 0.1
 """Of the work, for a gate without a gap on many inputs, where branching seldom decides."""
-_SEARCH_SHARE = 2 / 3
-"""Of a timeout. The rest is for the replay."""
+_SEARCH_SHARE = 0.6
+"""Of the time that is left. The rest is for the replay."""
+_LOWERING_PASSES = 2
+"""For each input, to write the graph as matrices."""
 
 
 @propose.register
 def _splits(question: Splits, proposer: Proposer, path: str) -> Answer:
-    effort, for_gains = proposer.effort, question.known.dim() > 0
-    wanted = effort.gap is not None and not proposer.notes.get("interrupted")
-    if not for_gains:
-        is_gated = effort.tight and effort.limit is not None and question.problem.box.is_finite
-        if not (wanted or is_gated) or proposer.is_violated or question.known <= target_of(proposer):
-            return {}
+    question = replace(question, known=led(lambda: question.known))
+    effort, problem, for_gains = proposer.effort, question.problem, question.known.dim() > 0
+    if for_gains:
+        wanted = effort.gap is not None and not proposer.notes.get("interrupted")
+    elif not (wanted := _wants_a_tree(question, proposer)):
+        return {}
+    setup = _LOWERING_PASSES * int((problem.box.lo < problem.box.hi).sum()) * pass_work(problem.graph)
+    if led(lambda: proposer.is_late or setup > max(deadline.affordable(), _QUICK_WORK)):
+        if wanted:
+            _do_without(proposer, "--timeout left no time for it")
+        return {"omitted": torch.tensor(1)} if for_gains else {}
+    if not wanted:
+        return {}
     try:
         network = question.network()
-        if wanted and proposer.witness is None and effort.observe:
-            raise Unbranchable("the model does not run")
+        if effort.gap is not None and proposer.witness is None and effort.observe:
+            raise Unbranchable("no slope was observed")
     except Unbranchable as obstacle:
-        if wanted:
-            search_thoroughly(question.problem, proposer)
-            proposer.notes.setdefault("notices", []).append(f"There was no branching, as {obstacle}.")
-        return {}
-    if for_gains and not wanted:
+        _do_without(proposer, str(obstacle))
         return {}
     proposer.notes["branched"] = True
-    return _Growth(network, (Gains if for_gains else Constant)(question, network, proposer), proposer).run()
+    # The constant leaves half of the time to the gains.
+    with deadline.share(_SEARCH_SHARE * (0.5 if effort.gains and not for_gains else 1)):
+        goal = (Gains if for_gains else Constant)(question, network, proposer)
+        return _Growth(network, goal, proposer).run()
+
+
+def _wants_a_tree(question: Splits, proposer: Proposer) -> bool:
+    """For a gap, and for a gate on a region that was given `tight` or a timeout."""
+    effort, proposer.upper = proposer.effort, question.known.item()
+    is_gated = (effort.tight or deadline.is_set()) and effort.limit is not None
+    if effort.gap is None and not (is_gated and question.problem.box.is_finite):
+        return False
+    if effort.tight or effort.refine:
+        proposer.search_longer()
+    if effort.gap is not None and proposer.is_proved and not proposer.is_close:
+        proposer.notes["ended at the limit"] = True
+    return not proposer.is_violated and proposer.upper > target_of(proposer)
+
+
+def _do_without(proposer: Proposer, reason: str) -> None:
+    proposer.search_longer(0.4 if proposer.effort.gains else 0.8)
+    proposer.notes.setdefault("notices", []).append(f"There was no branching, as {reason}.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +104,7 @@ class _Growth:
     def __init__(self, network: Network, goal: Goal, proposer: Proposer) -> None:
         self.network, self.goal, self.proposer = network, goal, proposer
         self.roots, self.size = len(roots(network)[0]), batch_size(network, goal.norm)
-        self.started = proposer.scratch.setdefault("branching started", time.monotonic())
+        self.allowed = deadline.remaining()
         self.work = self.spent = 0.0
         self.wants_to_stop = False
 
@@ -89,10 +116,11 @@ class _Growth:
                 while len(frontier.open) and self.spent < 1 and not self.goal.is_met(frontier.upper):
                     announce(self.goal.task, int(1000 * self.spent), 1000, self.goal.detail(frontier.upper))
                     if self.goal.norm and (self.work > _QUICK_WORK or not follows_values(self.network)):
-                        search_thoroughly(self.goal.problem, self.proposer)
+                        self.proposer.search_longer()
                     frontier = self._grown(frontier)
-                if self.goal.norm and not len(frontier.open) and not self.goal.is_met(frontier.upper):
-                    search_thoroughly(self.goal.problem, self.proposer)
+                if self.goal.norm and (self.goal.problem.subset or not len(frontier.open)):
+                    self.proposer.upper = min(self.proposer.upper, frontier.upper.item())
+                    self.proposer.search_longer(1.0)
         except KeyboardInterrupt:
             self.proposer.notes["interrupted"] = True
         if frontier is None:
@@ -131,9 +159,9 @@ class _Growth:
     def _with(self, frontier: Frontier, cells: Tensor, depths: Tensor, ceilings: Tensor | None) -> Frontier:
         """The frontier with these leaves assessed. For one quantity, a parent's bound holds for its parts."""
         shares = list(zip(cells.split(self.size), depths.split(self.size), strict=True))
+        before = deadline.remaining()
         mine = [self._assessed(frontier.tree, *share) for share in shares[rank() :: rank_count()]]
-        said = exchange((mine, time.monotonic() - self.started, self.wants_to_stop))
-        done, seconds, stops = zip(*said, strict=True)
+        done, clocks, stops = zip(*exchange((mine, self._time_used(before), self.wants_to_stop)), strict=True)
         if any(stops):
             raise KeyboardInterrupt
         batches = [done[k % rank_count()][k // rank_count()] for k in range(len(shares))]
@@ -143,22 +171,20 @@ class _Growth:
         rows = rows if ceilings is None else replace(rows, bounds=rows.bounds.minimum(ceilings))
         multipliers = (*frontier.multipliers, *(piece for batch in batches for piece in batch.multipliers))
         frontier = replace(frontier, open=Rows.join([frontier.open, rows]), multipliers=multipliers)
-        self._charge(frontier, sum(batch.work for batch in batches), max(seconds))
+        self._charge(frontier, sum(batch.work for batch in batches), max(clocks))
         return frontier.without_settled(self.goal.targets)
 
-    def _charge(self, frontier: Frontier, work: float, seconds: float) -> None:
+    def _time_used(self, before: float) -> float:
+        """The share of it that will be gone after another round like the one that began at `before`."""
+        if not deadline.is_set():
+            return 0.0
+        left = deadline.remaining()
+        return 1 - (left - (before - left)) / self.allowed if left else 1.0
+
+    def _charge(self, frontier: Frontier, work: float, time_used: float) -> None:
         self.work += work
-        effort = self.proposer.effort
-        if effort.timeout is None:
-            used = (
-                self.work
-                / WORK
-                / (1 if effort.gap or self.network.widths[0] <= FEW_INPUTS else _UNASKED_SHARE)
-            )
-        else:  # The constant leaves half of the time to the gains.
-            used = seconds / (
-                effort.timeout * _SEARCH_SHARE * (0.5 if effort.gains and self.goal.norm else 1)
-            )
+        is_asked = self.proposer.effort.gap or self.network.widths[0] <= FEW_INPUTS
+        used = time_used if deadline.is_set() else self.work / WORK / (1 if is_asked else _UNASKED_SHARE)
         numbers = (len(frontier.tree.parent) + len(frontier.open)) * (5 + len(self.goal.known))
         numbers += 3 * sum(len(piece[1]) for piece in frontier.multipliers)
         self.spent = max(used, 2 * 8 * numbers / MOST_BYTES)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from lipcheck import deadline
 from lipcheck.graph import Answer, Graph
 from lipcheck.ops import Weighted
 from lipcheck.progress import announce
@@ -17,8 +18,8 @@ from lipcheck.proof.ellipsoid.check import Multipliers, Ratio
 from lipcheck.proof.ellipsoid.planner import Limits
 from lipcheck.proof.ellipsoid.steps import Plan
 from lipcheck.rounding import root
-from lipcheck.search.ellipsoid.multipliers import Recipe, settled
-from lipcheck.search.ellipsoid.search import Outcome, Search, quick_recipes
+from lipcheck.search.ellipsoid.multipliers import Recipe, closed_form, settled
+from lipcheck.search.ellipsoid.search import Outcome, Search, frequency_counts, quick_recipes, trial_work
 from lipcheck.search.proposer import Proposer, propose
 
 _QUICK = Limits(width=1024, entries=2**23, unrolled=128)
@@ -35,6 +36,13 @@ _UNROLLED = Limits(width=2048, entries=2**26, unrolled=2048)
 _MOST_UNROLLED_WORK = 1.5e11
 _COVERING_WORK = 3e11
 """A finer grid than this affords would take off less than a thousandth for each layer."""
+_MOST_FREQUENCIES, _MOST_TUNED_FREQUENCIES = 2**18, 2**12
+"""On a covering grid. Choices that suit a coarse one also suit a fine one, which then only proves them."""
+_FREQUENCY_WORK = 1e5
+"""For all the steps of a small plan."""
+_SHARE, _SHARE_BEFORE_BRANCHING = 0.6, 0.35
+_PROOFS = 3
+"""A plan is tried only if the clock leaves time to prove it this often."""
 
 Offer = tuple[Limits, Callable[[Any], Answer]]
 """A plan, and what answers the questions of its steps."""
@@ -44,7 +52,8 @@ Offer = tuple[Limits, Callable[[Any], Answer]]
 def _attempt(question: Attempt, proposer: Proposer, path: str) -> Answer:
     parent = path.rpartition("/")[0]
     if not question.number:
-        proposer.scratch[parent] = (_tuned if question.tuned else _quick)(question, proposer)
+        with torch.inference_mode(False):
+            proposer.scratch[parent] = (_tuned if question.tuned else _quick)(question, proposer)
     with torch.inference_mode(False):
         offer = next(proposer.scratch[parent], None)
     if offer is None:
@@ -83,6 +92,8 @@ def _quick(question: Attempt, proposer: Proposer) -> Iterator[Offer]:
     for limits, plan in plans.items():
         for recipe in quick_recipes(plan, proposer.effort.device):
             yield limits, _following(recipe)
+            if proposer.is_late:
+                return
 
 
 def _first_within(question: Attempt, ladder: Iterable[Limits], work: float) -> dict[Limits, Plan]:
@@ -90,7 +101,9 @@ def _first_within(question: Attempt, ladder: Iterable[Limits], work: float) -> d
     return next(({limits: plan} for limits, plan in plans if plan and plan.total_work <= work), {})
 
 
-def _finest(question: Attempt, limits: Limits, work: float) -> dict[Limits, Plan]:
+def _finest(
+    question: Attempt, limits: Limits, work: float, frequencies: float = _MOST_FREQUENCIES
+) -> dict[Limits, Plan]:
     """The finest covering grid on which the plan is as wide as on the coarsest, and affordable."""
     ladder = [replace(limits, entries=WIDEST.entries, resolution=points) for points in RESOLUTIONS]
     if not (found := _first_within(question, ladder[-1:], work)):
@@ -99,41 +112,66 @@ def _finest(question: Attempt, limits: Limits, work: float) -> dict[Limits, Plan
     for finer in reversed(ladder[:-1]):
         if not (plan := question.plan_within(finer)) or plan.total_work > work or len(plan.steps) != steps:
             break
+        if max(frequency_counts(plan)) > frequencies:
+            break
         found = {finer: plan}
     return found
 
 
 def _plans(question: Attempt) -> dict[Limits, Plan]:
     """By frequency, and also entry by entry if the feature maps are so small that this is cheap."""
+    most = min(MOST_WORK, deadline.affordable(2 / _PROOFS))
     if question.any_size:
-        ladder = (
-            _finest(question, limits, work) for limits in _THOROUGH for work in (_COVERING_WORK, MOST_WORK)
-        )
+        works = [min(work, most) for work in (_COVERING_WORK, MOST_WORK)]
+        frequencies = min(_MOST_FREQUENCIES, most / _FREQUENCY_WORK)
+        ladder = (_finest(question, limits, work, frequencies) for limits in _THOROUGH for work in works)
         return next(filter(None, ladder), {})
-    if not (found := _first_within(question, _THOROUGH, MOST_WORK)):
+    if not (found := _first_within(question, _THOROUGH, most)):
         return {}
     ((limits, plan),) = found.items()
     unrolled = question.plan_within(_UNROLLED) if any(space.rank for space in plan.work) else None
-    if unrolled and plan.total_work != unrolled.total_work <= _MOST_UNROLLED_WORK:
+    if unrolled and plan.total_work != unrolled.total_work <= min(_MOST_UNROLLED_WORK, most / 2):
         return {limits: plan, _UNROLLED: unrolled}
     return {limits: plan}
 
 
 def _tuned(question: Attempt, proposer: Proposer) -> Iterator[Offer]:
     """The best that a search of a fixed length finds for each plan."""
-    if not proposer.effort.tight or proposer.is_violated:
-        return
-    searches = {limits: Search(plan, proposer.effort.device) for limits, plan in _plans(question).items()}
+    effort = proposer.effort
+    if not proposer.is_worth_tuning() or deadline.has_passed():
+        return iter(())
+    with deadline.share(_SHARE if effort.gap is None and effort.limit is None else _SHARE_BEFORE_BRANCHING):
+        plans = _plans(question)
+        if not (question.any_size and plans):
+            return (
+                (limits, _repeating(best)) for limits, best in _searched(question, plans, proposer).items()
+            )
+        ((fine, plan),) = plans.items()
+        found = _searched(
+            question, _finest(question, fine, plan.total_work, _MOST_TUNED_FREQUENCIES), proposer
+        )
+    offers: list[Offer] = []
+    for limits, best in found.items():
+        offers.append((limits, _repeating(best)))
+        if limits != fine and len(steps := closed_form(plan)) == len(best.choices):
+            offers.append((fine, _following(dict(zip(steps, best.choices.values(), strict=True)))))
+    return iter(offers)
+
+
+def _searched(question: Attempt, plans: dict[Limits, Plan], proposer: Proposer) -> dict[Limits, Outcome]:
+    searches = {limits: Search(plan, proposer.effort.device) for limits, plan in plans.items()}
     task = "Tightening the margins" if question.known is None else "Tightening the bound"
     done, ticks, best = count(), sum(search.ticks for search in searches.values()), question.known
 
     def show(step: int) -> None:
         announce(task, step, ticks, "" if best is None else f"best so far {best:.4g}")
 
-    for limits, search in searches.items():
-        for outcome in search.run(lambda: show(next(done))):
-            best = best and min(root(outcome.block.peak), best)
-        if search.best:
-            yield limits, _repeating(search.best)
+    for place, search in enumerate(searches.values()):
+        # The last trial and the proof come after the search has ended.
+        spare = max(0.1, 1 - trial_work(search.plan) / max(1.0, deadline.affordable()))
+        with deadline.share(spare / (len(searches) - place)):
+            for outcome in search.run(lambda: show(next(done))):
+                best = best and min(root(outcome.block.peak), best)
     if searches:
         show(ticks)
+    return {limits: search.best for limits, search in searches.items() if search.best}

@@ -1,4 +1,4 @@
-"""Proposes choices and tries them. Operation counts, never clocks, set the length of a search."""
+"""Proposes choices and tries them. Counts of work set the length of a search, and a timeout cuts it."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from lipcheck import deadline
 from lipcheck.graph import Answer, Choices, Unproved
 from lipcheck.proof.ellipsoid.check import Block, check_plan
-from lipcheck.proof.ellipsoid.steps import Enclose, Plan, Project, Step
+from lipcheck.proof.ellipsoid.steps import Enclose, Map, Plan, Project, Step
 from lipcheck.search.ellipsoid.ascent import Ascent
 from lipcheck.search.ellipsoid.multipliers import Recipe, closed_form, settled
 from lipcheck.search.ellipsoid.tuning import Tuner
@@ -24,6 +25,11 @@ _QUICK_WORK, _QUICK_WORK_PER_STEP = 1e9, 1e7
 
 _EFFORTS = ((2e9, 16, 120), (1e11, 8, 120), (1e12, 4, 90), (math.inf, 3, 60))
 """For plans up to this much work, the columns and the climbs of the ascent."""
+_CLIMBING_ENTRIES, _WORK_PER_ENTRY = 1.5e8, 8
+"""All climbs together may fill this many entries, and one more for so much of the plan's work."""
+_FEWEST_COLUMNS, _FEWEST_CLIMBS = 2, 30
+_FREQUENCY_WORK = 15_000
+"""What a step costs at each frequency, however few the channels."""
 _FIRST_STIR, _LAST_STIR = 0.1, 0.01
 _LEAST_HEADROOMS = (1.25, 1.1, 1.02)
 """Tried in turn. A high one is safe where the ascent is still far from the top; a low one loses less."""
@@ -51,6 +57,29 @@ class Outcome:
     def score(self) -> float:
         """The mean logarithm of the bounds."""
         return (float(self.block.scale.ln()) + self.block.tensor.log().mean().item()) / 2
+
+
+def frequency_counts(plan: Plan) -> list[int]:
+    return [step.space.frequency_count for step in plan.steps if isinstance(step, Map | Enclose)]
+
+
+def trial_work(plan: Plan) -> float:
+    return plan.total_work + _FREQUENCY_WORK * sum(frequency_counts(plan))
+
+
+def _climbing(plan: Plan) -> tuple[int, int]:
+    """The columns and the climbs. A column holds every tap's input at every frequency."""
+    columns, climbs = next(effort for most, *effort in _EFFORTS if plan.total_work <= most)
+    entries = sum(
+        step.space.frequency_count * len(link.stencil.offsets) * step.space.width(link.node.inputs[0])
+        for step in plan.steps
+        if isinstance(step, Map)
+        for link in step.links
+        if link.stencil
+    )
+    allowed = (_CLIMBING_ENTRIES + plan.total_work / _WORK_PER_ENTRY) / max(1, entries)
+    columns = max(_FEWEST_COLUMNS, min(columns, int(allowed / climbs)))
+    return columns, max(_FEWEST_CLIMBS, min(climbs, int(allowed / columns)))
 
 
 def trial(plan: Plan, recipe: Recipe, device: str, tick: Callable[[], None] = lambda: None) -> Outcome | None:
@@ -88,10 +117,10 @@ class Search:
         self.plan, self.device, work = plan, device, plan.total_work
         dtype = torch.float32 if work > _SINGLE_PRECISION_WORK else torch.float64
         self.like = torch.zeros((), dtype=dtype, device=device)
-        self.columns, climbs = next(effort for most, *effort in _EFFORTS if work <= most)
+        self.columns, climbs = _climbing(plan)
         self.climbs = climbs if len(closed_form(plan)) > 1 else 1
         self.least_headrooms = _LEAST_HEADROOMS[: max(1, int(_ALL_PROOFS_WORK / work))]
-        evaluations = min(int(_POLISH_WORK / work), _MOST_EVALUATIONS)
+        evaluations = min(int(_POLISH_WORK / trial_work(plan)), _MOST_EVALUATIONS)
         self.barriers = _BARRIERS if evaluations >= _FEWEST_EVALUATIONS else ()
         self.evaluations = evaluations // len(_BARRIERS)
         proofs = len(self.least_headrooms) + len(self.barriers) + 1
@@ -107,6 +136,8 @@ class Search:
                     self.best = outcome
                 if self.best.score <= self.floor + _CLOSE_ENOUGH:
                     return
+            if self.best and deadline.has_passed():
+                return
 
     def _proposals(self, tick: Callable[[], None]) -> Iterator[Recipe]:
         yield from self._climbed(tick)
@@ -120,15 +151,18 @@ class Search:
             for value in tuner.descend(barrier, self.evaluations):
                 tick()
                 recent.append(value)
-                if len(recent) == _PATIENCE and recent[0] - value < _LEAST_GAIN:
+                if (len(recent) == _PATIENCE and recent[0] - value < _LEAST_GAIN) or deadline.has_passed():
                     break
             yield tuner.choices
 
     def _climbed(self, tick: Callable[[], None]) -> list[Recipe]:
         ascent, height = Ascent(self.plan, self.columns, self.like), -math.inf
-        for climb in range(self.climbs):
-            height = ascent.climb(_FIRST_STIR * (_LAST_STIR / _FIRST_STIR) ** (climb / self.climbs))
-            tick()
+        with deadline.share(0.7):
+            for done in deadline.paced(self.climbs):
+                height = ascent.climb(
+                    _FIRST_STIR * (_LAST_STIR / _FIRST_STIR) ** (done * (1 - 1 / self.climbs))
+                )
+                tick()
         if not isinstance(self.plan.steps[-1], Project):
             self.floor = height
         return [ascent.choices(least) for least in self.least_headrooms]

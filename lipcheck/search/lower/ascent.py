@@ -11,11 +11,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lipcheck import deadline
+from lipcheck.errors import ModelError
 from lipcheck.graph import Graph, run_flat
-from lipcheck.progress import track
+from lipcheck.progress import announce
 from lipcheck.search.lower.domain import Domain, size
 
 _WIDEST = 0.3
+_TASK = "Searching for a steep slope"
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,13 +59,21 @@ def ascend(graph: Graph, domain: Domain, points: Tensor, steps: int, dtype: torc
     directions, momentum = domain.steepest(domain.normal(len(points))), torch.zeros_like(points)
     ones, finest = points.new_ones(len(points), 1), 1e-4 if dtype == torch.float64 else 3e-3
     best = Secants(-ones, points, directions, ones)
-    for step in track("Searching for a steep slope", range(steps)):
-        reach = _WIDEST * (finest / _WIDEST) ** ((step / (steps - 1)) ** 2)
+    # The first direction is random, and the second follows a gradient.
+    for done in deadline.paced(steps, fewest=2):
+        announce(_TASK, int(done * (steps - 1)), steps)
+        reach = _WIDEST * (finest / _WIDEST) ** (done**2)
         ends = domain.ends(points, directions, reach)
-        slopes, at_first, at_second = _slopes_and_gradients(graph, domain, ends, dtype)
+        try:
+            slopes, at_first, at_second = _slopes_and_gradients(graph, domain, ends, dtype)
+        except ModelError:  # A solver failed, and the earlier secants stand.
+            if not done:
+                raise
+            break
         best = best.or_steeper(Secants(slopes, points, directions, reach * ones))
         directions = domain.steepest(at_first - at_second)
         uphill = at_first + at_second
         momentum = momentum * 0.5 + (uphill / uphill.abs().amax(-1, keepdim=True)).nan_to_num(0.0, 0.0, 0.0)
         points = domain.project(points + momentum * domain.widths_at(points) * reach * 0.25)
+    announce(_TASK, steps, steps)
     return best

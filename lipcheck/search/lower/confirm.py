@@ -9,22 +9,10 @@ import torch
 from torch import Tensor
 
 from lipcheck.graph import Graph, Node, Op, split_inputs
-from lipcheck.proof.cost import multiplications
 from lipcheck.proof.problem import Problem
 from lipcheck.search.lower.domain import size
+from lipcheck.search.lower.work import pass_dtype
 from lipcheck.search.witness import Witness
-
-_ENTRY_COST = 30
-
-
-def pass_work(graph: Graph) -> int:
-    """Of running one sample, in multiplications."""
-    return sum(multiplications(node) + _ENTRY_COST * node.output.size for node in graph.nodes) + 1
-
-
-def pass_dtype(graph: Graph) -> torch.dtype:
-    """For passes that only steer."""
-    return torch.float64 if pass_work(graph) < 1e7 else torch.float32
 
 
 def confirmed(problem: Problem, first: Tensor, second: Tensor) -> Witness:

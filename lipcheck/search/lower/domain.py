@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lipcheck.proof.paths import L1, L2, LINF, Norm
 from lipcheck.proof.problem import Problem
+from lipcheck.search.lower.anchors import anchors_of
 
 _START_SCALES = (0.1, 1.0, 0.0, 0.3, 3.0, 0.01, 10.0, 1.0)
 
@@ -35,7 +36,7 @@ def aligned(rows: Tensor, norm: Norm) -> Tensor:
 
 class Domain:
     def __init__(self, problem: Problem, device: str, seed: int) -> None:
-        self.norm, self.ball = problem.norm, problem.region.ball
+        self.norm, self.ball, self.admits = problem.norm, problem.region.ball, problem.admits
         self.lo, self.hi = problem.box.lo.to(device), problem.box.hi.to(device)
         self.random = torch.Generator().manual_seed(seed)
         self.free = ~(self.hi - self.lo).isfinite()
@@ -45,6 +46,19 @@ class Domain:
             self.width = self.width.clamp(
                 max=2 * self.ball.radius / len(self.lo) ** (1 / self.ball.norm.order)
             )
+        self.anchors = anchors_of(problem, self.contains, self.random, device) if problem.subset else None
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no point of a property's own region was found."""
+        return self.anchors is not None and not len(self.anchors.points)
+
+    def contains(self, points: Tensor) -> Tensor:
+        """For rows in the box."""
+        inside = self.admits(points)
+        if self.ball:
+            inside &= size(points - self.ball.centre.to(points), self.ball.norm) <= self.ball.radius
+        return inside
 
     def normal(self, count: int, length: int | None = None) -> Tensor:
         return torch.randn(count, length or len(self.lo), generator=self.random).to(self.lo)
@@ -58,13 +72,28 @@ class Domain:
         free, shares = self.normal(count) * scales, self.uniform(count, len(self.lo))
         if self.ball:
             return self.project(self.ball.centre.to(self.lo) + self.width * (2 * shares - 1) * scales)
+        if self.anchors:
+            members = torch.randint(len(self.anchors.lo), (count,), generator=self.random)
+            return self.project(self.anchors.lo[members].lerp(self.anchors.hi[members], shares))
         return self.project((self.lo + self.width * shares).where(~self.free, free))
 
     def widths_at(self, points: Tensor) -> Tensor:
         """Far from the origin, a free entry must move further to change anything."""
+        if self.anchors:
+            near = self.anchors.nearest(points, self.width)
+            return self.width.minimum(near.hi - near.lo)
+        if not self.free.any():
+            return self.width.expand_as(points)
         return self.width.where(~self.free, points.square().mean(-1, keepdim=True).sqrt().clamp(1.0, 1e3))
 
     def project(self, points: Tensor) -> Tensor:
+        points = self._in_hull(points)
+        if self.anchors is None or not len(points):
+            return points
+        near = self.anchors.nearest(points, self.width)
+        return near.drawn_in(points.clamp(near.lo, near.hi)[None], self.contains)[0]
+
+    def _in_hull(self, points: Tensor) -> Tensor:
         points = points.clamp(self.lo, self.hi)
         if self.ball is None:
             return points
@@ -82,11 +111,17 @@ class Domain:
 
     def ends(self, points: Tensor, directions: Tensor, reach: float | Tensor) -> tuple[Tensor, Tensor]:
         """Two points of the region that differ along each direction, by `reach` of the room that there is."""
-        room = (self.widths_at(points) / directions.abs()).nan_to_num(math.inf).amin(-1, keepdim=True)
+        widths = self.widths_at(points)
+        box = self.anchors.nearest(points, self.width) if self.anchors else self
+        directions = directions * (widths > 0) if self.anchors else directions
+        room = (widths / directions.abs()).nan_to_num(math.inf).amin(-1, keepdim=True)
         step = directions * room * reach / 2
-        centres = points.clamp(self.lo + step.abs(), self.hi - step.abs())
+        centres = points.clamp(box.lo + step.abs(), box.hi - step.abs())
         if self.ball:
             centre, spare = self.ball.centre.to(points), self.ball.radius - size(step, self.ball.norm)
             shrink = (spare / size(centres - centre, self.ball.norm)).nan_to_num(0.0).clamp(0, 1)
             centres = centre + (centres - centre) * shrink[:, None]
-        return self.project(centres + step), self.project(centres - step)
+        first, second = self._in_hull(centres + step), self._in_hull(centres - step)
+        if not isinstance(box, Domain):
+            first, second = box.drawn_in(torch.stack([first, second]), self.contains)
+        return first, second

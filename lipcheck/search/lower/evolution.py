@@ -9,13 +9,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from lipcheck import deadline
 from lipcheck.graph import Graph, run_flat
-from lipcheck.progress import track
+from lipcheck.progress import announce
 from lipcheck.search.lower.ascent import Secants
 from lipcheck.search.lower.domain import Domain, aligned, dual_of, size
 
 _PARENT_SHARE, _FRESH_SHARE = 16, 4
 _DECADES = 3
+_TASK = "Searching for a steeper slope"
 
 
 def evolve(
@@ -23,13 +25,14 @@ def evolve(
 ) -> Secants:
     dual, reach = dual_of(domain.norm), 1e-6 if dtype == torch.float64 else 1e-3
     count, parents = max(2, population // _PARENT_SHARE), seeds
-    for generation in track("Searching for a steeper slope", range(generations)):
+    for generation, done in enumerate(deadline.paced(generations)):
+        progress = done * (generations - 1) / generations
+        announce(_TASK, int(progress * generations), generations)
         parents = parents.steepest(count)
         with torch.no_grad():
             ends = torch.cat(domain.ends(parents.points, parents.directions, reach)).to(dtype)
             rises = torch.sub(*run_flat(graph, ends).double().chunk(2))
         rises = rises.where(rises.any(-1, keepdim=True), domain.normal(*rises.shape))
-        progress = generation / generations
         fresh = int(population * (1 - progress) ** 2) // (_FRESH_SHARE if generation else 1)
         # Squaring favours the steepest parents, and leaves the others a chance.
         lineage = (domain.uniform(max(0, population - fresh))[:, 0] ** 2 * len(rises)).long()
@@ -44,6 +47,7 @@ def evolve(
         parents = Secants(
             parents.slopes, parents.points, domain.steepest(parents.directions), parents.reaches
         )
+    announce(_TASK, generations, generations)
     return parents
 
 

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lipcheck import deadline
 from lipcheck.rounding import error_of
 from lipcheck.search.norms.grids import top_singular
 from lipcheck.search.norms.lanczos import Ritz, adjoint, lanczos, length, noise
@@ -82,7 +83,7 @@ def _climb(layer: Layer, start: Tensor, peak: float, refine: bool) -> Tensor:
     def is_close(ritz: Ritz) -> bool:
         # Near the edge of a dense spectrum, what is left to gain is about the latest gain times the steps.
         stalled = ritz.steps > 1 and ritz.gain * ritz.steps <= tolerance * ritz.value
-        return stalled or ritz.value >= 1 - 2 * tolerance
+        return stalled or ritz.value >= 1 - 2 * tolerance or (ritz.steps >= 8 and deadline.has_passed())
 
     _, best = lanczos(
         lambda y: unit.apply(pull_back(y)), start.to(dtype), max_steps=max_steps, until=is_close

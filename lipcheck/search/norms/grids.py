@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lipcheck import deadline
 from lipcheck.graph import Answer
 from lipcheck.search.norms.lanczos import lanczos, noise
 from lipcheck.search.norms.levels import top_vector
@@ -33,17 +34,25 @@ class _Budget:
 
 _USUAL = _Budget(resolution=64, entries=2**22, flops=2.5e10, overshoot=1e-3)
 _REFINED = _Budget(resolution=FINEST, entries=2**24, flops=3e11, overshoot=1e-6)
+_LATE = _Budget(resolution=16, entries=2**20, flops=2e9, overshoot=1e-2)
 _TRIAL_RESOLUTION = 20
+
+
+def _refines(proposer: Proposer) -> bool:
+    return proposer.effort.refine and deadline.affordable() > _REFINED.flops / 10
 
 
 @propose.register
 def _refinement(question: Refinement, proposer: Proposer, path: str) -> Answer:
-    return {"refined": torch.tensor(1)} if proposer.effort.refine else {}
+    return {"refined": torch.tensor(1)} if _refines(proposer) else {}
 
 
 @propose.register
 def _grid_points(question: GridPoints, proposer: Proposer, path: str) -> Answer:
-    budget, kernel = _REFINED if proposer.effort.refine else _USUAL, question.kernel
+    budget, kernel = (
+        _REFINED if _refines(proposer) else _LATE if proposer.is_late else _USUAL,
+        question.kernel,
+    )
     if question.grams_on:
         grid = _affordable(question, budget, proposer.effort.seed)
     else:

@@ -39,8 +39,9 @@ def observed_conv(
     weight: Tensor, geometry: ConvGeometry, size: Sequence[int], proposer: Proposer, path: str
 ) -> float:
     """After `conv_norm` was asked at `path`."""
-    parts = reduced_parts(weight.to(proposer.effort.device), geometry, size, refine=proposer.effort.refine)
-    return max((_observed(part, proposer, f"{path}/{k}") for k, part in enumerate(parts)), default=0.0)
+    refine = "refined" in proposer.answers[path]
+    parts = enumerate(reduced_parts(weight.to(proposer.effort.device), geometry, size, refine=refine))
+    return max((_observed(part, proposer, f"{path}/{k}", refine) for k, part in parts), default=0.0)
 
 
 def observed_size_free(
@@ -52,12 +53,14 @@ def observed_size_free(
     return observed_dense(weight.unflatten(0, (geometry.groups, -1)).flatten(2), proposer, path)
 
 
-def _observed(part: Tensor | Layer, proposer: Proposer, path: str) -> float:
+def _observed(part: Tensor | Layer, proposer: Proposer, path: str, refine: bool) -> float:
     if isinstance(part, Tensor):
         return observed_dense(part, proposer, path)
-    (layer, scale), effort = unscaled(part), proposer.effort
-    if is_small(layer, effort.refine):
+    layer, scale = unscaled(part)
+    if is_small(layer, refine):
         slope = observed_dense(layer.matrices(), proposer, path) - copying_error(layer)
+    elif proposer.is_late:
+        slope = 0.0
     else:
         rings, top, grid = (
             [a.ring() for a in layer.axes],
@@ -66,6 +69,6 @@ def _observed(part: Tensor | Layer, proposer: Proposer, path: str) -> float:
         )
         peak = math.sqrt(top.value * math.prod(ring.copies for ring in rings))
         frequency, split = peak_near(grid, top.index % grid.count), polyphase(layer.kernel, rings)
-        slope = observed_by_frequency(layer, split, frequency, peak, refine=effort.refine, seed=effort.seed)
+        slope = observed_by_frequency(layer, split, frequency, peak, refine=refine, seed=proposer.effort.seed)
     zero_padded = all(axis.mode == "zeros" for axis in layer.axes)
     return max(scale.below(max(0.0, slope)), float(part.peaks.max()) if zero_padded else 0.0)

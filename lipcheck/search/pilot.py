@@ -1,0 +1,63 @@
+"""Leads the searches of one analysis: which are still worth their time, and how ranks agree on that."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from lipcheck import deadline
+from lipcheck.graph import Answer
+from lipcheck.ops.implicit.multiplier import EquilibriumMultiplier
+from lipcheck.proof.ellipsoid.bounds import Attempt
+from lipcheck.proof.ellipsoid.check import Multipliers, Ratio
+from lipcheck.proof.linear.tuned import DEFAULT_WORK, Allowance, Slopes
+from lipcheck.proof.methods import Method
+from lipcheck.proof.problem import Problem
+from lipcheck.rounding import float_above
+from lipcheck.search.effort import Effort
+from lipcheck.search.lower import SlopeSearch
+from lipcheck.search.proposer import Proposer, led, propose
+
+_TIMED = (Method, Allowance, Slopes, Attempt, Multipliers, Ratio, EquilibriumMultiplier)
+"""Questions that every rank asks, and whose answers depend on the clock."""
+_QUICK_SHARE, _RANGES_SHARE, _LINEAR_SHARE = 0.25, 0.3, 0.25
+
+
+@propose.register
+def _method(question: Method, proposer: Proposer, path: str) -> Answer:
+    return {"omitted": torch.tensor(1)} if proposer.is_late else {}
+
+
+class Pilot(Proposer):
+    def __init__(self, problem: Problem, effort: Effort, data: Tensor | None = None) -> None:
+        """`data` holds flat starting points."""
+        super().__init__(effort)
+        self.problem = problem
+        if effort.observe:
+            self.slopes = search = SlopeSearch(problem, effort, data)
+            with deadline.share(_QUICK_SHARE):
+                self.witness = led(search.quick)
+        self.left_after_ranges = (1 - _RANGES_SHARE) * deadline.remaining()
+
+    def __call__(self, path: str, question: object) -> Answer:
+        if isinstance(question, Method) and question.norm is self.problem.norm:
+            self.upper = min(self.upper, float_above(question.known))
+        if isinstance(question, Attempt) and question.tuned and self.effort.tight and self.must_decide:
+            self.search_longer()  # A violation would spare the tuning.
+        if not isinstance(question, _TIMED):
+            return super().__call__(path, question)
+        self.answers[path] = led(lambda: self._answer(path, question))
+        return self.answers[path]
+
+    def _answer(self, path: str, question: object) -> Answer:
+        if isinstance(question, Slopes):
+            for_ranges = path.startswith("ranges/")
+            if self.is_late or (for_ranges and deadline.remaining() < self.left_after_ranges < math.inf):
+                return {}
+        if isinstance(question, Allowance):
+            if (work := deadline.affordable(_LINEAR_SHARE)) <= DEFAULT_WORK or not self.is_worth_tuning():
+                return {}
+            return {name: most.clamp(max=work) for name, most in propose(question, self, path).items()}
+        return propose(question, self, path)
