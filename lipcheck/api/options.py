@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any, ParamSpec, TypedDict, TypeVar
 
@@ -24,6 +24,11 @@ class BasicOptions(TypedDict, total=False):
     arch: str | None
     trust: bool
     fix: Mapping[str, Any] | None
+    weights: str | None
+    table: str | Sequence[str] | None
+    side: str | None
+    padding: str | None
+    units: str | None
     until: str | None
     input_range: Any
     norm: float | str

@@ -76,3 +76,19 @@ def _fixed_value(name: str, given: Any) -> Tensor:
     if not value.numel() or not value.isfinite().all():
         raise SettingError(f"{what} must be finite numbers.", "fix", name)
     return value
+
+
+def read_globs(given: Any) -> tuple[str, ...] | None:
+    """Sorted, as their order means nothing to a baseline."""
+    globs = [given] if isinstance(given, str) else () if given is None else given
+    if not isinstance(globs, list | tuple | set) or not all(isinstance(glob, str) for glob in globs):
+        raise SettingError(f"`table` is a glob or a list of them, such as 'wte', not {given!r}.", "table")
+    return tuple(sorted(set(globs))) or None
+
+
+def read_choice(given: Any, name: str, *choices: str) -> str | None:
+    spellings = {choice.lower(): choice for choice in choices}
+    choice = spellings.get(str(given).lower().replace("normalised", "normalized"))
+    if given is not None and choice is None:
+        raise SettingError(f"--{name} takes one of {', '.join(choices)}, not {given!r}.", name)
+    return choice

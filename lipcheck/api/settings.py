@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,10 @@ from torch import Tensor
 
 from lipcheck.api.descriptions import describe, describe_range, describe_sample
 from lipcheck.api.ranges import read_centre, read_range
-from lipcheck.api.request import read_examples, read_fixed, read_shapes
+from lipcheck.api.request import read_choice, read_examples, read_fixed, read_globs, read_shapes
 from lipcheck.api.scales import read_scale
 from lipcheck.errors import SettingError, UsageError
-from lipcheck.formats.model import Request
+from lipcheck.formats.model import READING, Request
 from lipcheck.graph import Box
 from lipcheck.proof.paths import NORMS, Norm
 from lipcheck.search.effort import Effort
@@ -52,6 +52,11 @@ class Settings:
         arch: str | None = None,
         trust: bool = False,
         fix: Mapping[str, Any] | None = None,
+        weights: str | None = None,
+        table: str | Sequence[str] | None = None,
+        side: str | None = None,
+        padding: str | None = None,
+        units: str | None = None,
         module: str | None = None,
         until: str | None = None,
         input_range: Any = None,
@@ -82,6 +87,11 @@ class Settings:
             fix=read_fixed(fix),
             module=None if module is None else str(module),
             input_range=near,
+            weights=None if weights is None else str(weights) or ".",
+            table=read_globs(table),
+            side=read_choice(side, "side", "Wx", "xW"),
+            padding=read_choice(padding, "padding", "zeros", "circular", "reflect", "replicate"),
+            units=read_choice(units, "units", "raw", "normalized"),
         )
         return Settings(
             request=request,
@@ -147,6 +157,8 @@ class Settings:
             "input_range": self.input_range and describe_range(self.input_range),
             "until": self.until,
             "arch": request.arch,
+            **{name: getattr(request, name) for name in READING},
+            "table": request.table and list(request.table),
             "module": request.module,
             "fix": {name: describe(value) for name, value in request.fix} or None,
             "around": None if self.around is None else describe_sample(self.around),
@@ -176,7 +188,7 @@ def _norm(given: float | str) -> Norm:
 
 
 def _device(given: str | torch.device | None) -> str:
-    name = str(given or "auto").lower()
+    name = str(given or "cpu").lower()
     if name == "auto":
         return "cuda" if torch.cuda.is_available() else "cpu"
     match = re.fullmatch(r"cpu|cuda(?::(\d+))?", name)

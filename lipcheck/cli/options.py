@@ -97,6 +97,17 @@ LOADING = {
     "fix": _reading(
         list[str], "NAME=VALUE", "Hold an input at a number, or at the array in an .npy file. Repeatable."
     ),
+    "weights": _reading(str, "KEY", "The state dict to read, where a file holds several, such as model_ema."),
+    "table": _reading(
+        list[str], "GLOB", "Stored matrices that are only looked up or added, and so no layers. Repeatable."
+    ),
+    "side": _reading(str, "Wx|xW", "How dense layers apply their stored matrices. Default: bound both."),
+    "padding": _reading(
+        str, "MODE", "How stored kernels pad: zeros, circular, reflect or replicate. Default: bound all four."
+    ),
+    "units": _reading(
+        str, "raw|normalized", "For an .nnet file: with its header, or the layers behind it, as in VNN-COMP."
+    ),
     "trust": switch("--trust", "Allow files that can run code when they are loaded.", under=Section.model),
 }
 ANALYSIS = {
@@ -106,7 +117,7 @@ ANALYSIS = {
         str, "LO,HI", "Bound over this box only. Also an .npz file with lo and hi, or a .vnnlib property."
     ),
     "tight": switch("--tight/--no-tight", "Optimise the network's bound. Slower.", under=Section.effort),
-    "device": _effort(str, "DEVICE", "cpu, cuda or cuda:N. Default: CUDA where present."),
+    "device": _effort(str, "DEVICE", "cpu, cuda or cuda:N. Default: cpu."),
     "seed": _effort(int, "N", "Seeds the search for steep slopes. Default: 0."),
 }
 PROBLEM = {

@@ -78,6 +78,11 @@ class Settings(BaseModel):
     input_shape: Annotated[list[Text], BeforeValidator(_as_shape_flags)] | None = None
     arch: Annotated[Text, AfterValidator(_locate_code)] | None = None
     fix: dict[str, Array] | None = None
+    weights: Text | None = None
+    table: Annotated[list[Text], BeforeValidator(_as_list)] | None = None
+    side: Text | None = None
+    padding: Text | None = None
+    units: Text | None = None
 
     module: Text | None = None
     until: Text | None = None

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from lipcheck.errors import ModelError, UsageError
+from lipcheck.errors import ModelError, SettingError, UsageError
 from lipcheck.formats.detect import detect
 from lipcheck.formats.implicit import VERSION_KEY
-from lipcheck.formats.model import Model, Request
+from lipcheck.formats.model import READING, Model, Request
 from lipcheck.report import Source
 
 
@@ -41,9 +41,10 @@ def _as_requested(model: Model, request: Request) -> Model:
     """A loaded model is read again only if the request adds to, or differs from, its own."""
     before = vars(model.request)
     asked = {name: value for name, value in vars(request).items() if value}
+    plain = ("input_shapes", "arch", "module", *READING)
     # Whatever holds tensors counts as the same only if it is the same object.
     if all(
-        value == before[name] if name in ("input_shapes", "arch", "module") else value is before[name]
+        value == before[name] if name in plain else value is before[name]
         for name, value in asked.items()
         if name != "trust"
     ):
@@ -57,6 +58,7 @@ def _read_module(module: nn.Module, request: Request) -> Model:
 
     if request.arch:
         raise UsageError("A module has its own code, so `arch` does not apply. Leave it out.")
+    _require_choice("A module", "module", request)
     source = Source(path=None, sha256=None, format="module")
     if hasattr(module, VERSION_KEY):
         from lipcheck.formats.implicit.stored import is_as_stored, read_module
@@ -66,10 +68,21 @@ def _read_module(module: nn.Module, request: Request) -> Model:
     return replace(record_module(module, request, source), stored=partial(stored_in, module))
 
 
+def _require_choice(subject: Path | str, kind: str, request: Request) -> None:
+    """These two choose a function, so they cannot be passed over where there is only one."""
+    if request.units and kind != "nnet":
+        raise SettingError(
+            f"{subject} has no .nnet header, so --units does not apply. Leave it out.", "units"
+        )
+    if request.weights and kind in ("module", "onnx", "torchscript", "pt2", "nnet", "matlab"):
+        raise SettingError(f"{subject} is one model, so --weights does not apply. Leave it out.", "weights")
+
+
 def _read_path(path: Path, request: Request) -> Model:
     kind = detect(path)
     if request.arch and kind in ("onnx", "torchscript", "pt2", "nnet"):
         raise UsageError(f"{path} holds its own graph, so --arch does not apply. Leave it out.")
+    _require_choice(path, kind, request)
     if kind == "onnx":
         from lipcheck.formats.onnx import read_onnx
 

@@ -13,6 +13,9 @@ from lipcheck.errors import RewriteError
 from lipcheck.graph import Box, Graph, Shape, StoredLayer
 from lipcheck.report import Source
 
+READING = ("weights", "table", "side", "padding", "units")
+"""The fields of a request that settle what a file leaves open. Each is None unless the user gave it."""
+
 
 @dataclass(frozen=True, eq=False)
 class Request:
@@ -28,6 +31,18 @@ class Request:
     """Where the bound is to apply, and so where the reading is compared with the original."""
     fix: tuple[tuple[str, Tensor], ...] = ()
     """Inputs that are held, by name, at float64 values that broadcast to them."""
+    weights: str | None = None
+    """The place or the prefix of the state dict to read, in a file with several."""
+    table: tuple[str, ...] | None = None
+    """Globs for the stored tensors that are only looked up or added."""
+    side: str | None = None
+    """`Wx` or `xW`."""
+    padding: str | None = None
+    """The `padding_mode` of every stored kernel."""
+    units: str | None = None
+    """Of an .nnet file: `raw`, or `normalized` for the layers behind its header."""
+    home: Path | None = None
+    """The folder that a file was first read in, so that a draft of it is read with the same config.json."""
 
 
 Change = float | Tensor

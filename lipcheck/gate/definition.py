@@ -7,7 +7,7 @@ from lipcheck.report import Report, strict_json
 
 _DEFINING = (
     "input_range", "around", "within", "any_size", "until", "module", "fix", "minus_identity", "input_scale",
-    "output_scale",
+    "output_scale", "weights", "table", "side", "padding", "units",
 )  # fmt: skip
 """The options that change the function or the region. The default of each is null or false."""
 
@@ -20,7 +20,7 @@ def differences(options: Mapping[str, Any], shapes: Sequence[Any] | None, report
         pairs = {"input shape": (shapes, strict_json(list(report.input_shapes.values()))), **pairs}
     for name in _DEFINING:
         what = "input range" if name == "input_range" else f"--{name.replace('_', '-')}"
-        pairs[what] = (_given(options.get(name)), _given(now.get(name)))
+        pairs[what] = (_given(options, name), _given(now, name))
     # Any other `arch` is the model's code, which may change as its weights do.
     if all(str(each.get("arch")).partition(":")[0] == "chain" for each in (options, now)):
         pairs["--arch"] = (options["arch"], now["arch"])
@@ -29,8 +29,10 @@ def differences(options: Mapping[str, Any], shapes: Sequence[Any] | None, report
             yield f"another {what} ({_spell(before)}, now {_spell(after)})"
 
 
-def _given(value: Any) -> Any:
-    return None if value is False else value
+def _given(options: Mapping[str, Any], name: str) -> Any:
+    """None for the default, which for an .nnet file is its raw units."""
+    value = options.get(name)
+    return None if value is False or (name, value) == ("units", "raw") else value
 
 
 def _spell(value: Any) -> str:

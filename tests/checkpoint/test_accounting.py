@@ -42,6 +42,12 @@ UNEXPLAINED = {
     "mask_head": LAYER | {"mask_head": 9 * EYE},
     "weights.0": {"model": LAYER, "weights": [9 * EYE]},
     "lora_A": {"model": LAYER, "extra": {"lora_A": 9 * EYE, "lora_B": EYE + 0}},
+    "head.wide_codes": LAYER | {"head.wide_codes": EYE.long()},
+    "head.signs": LAYER | {"head.signs": EYE.bool()},
+    "head.nibbles": LAYER | {"head.nibbles": ONES.to(torch.uint8)},
+    "router.table3": LAYER | {"router.table3": torch.ones(2, 3, 3)},
+    "router.gate": LAYER | {"router.gate": 9 * EYE[None]},
+    "mix.bias": {"mix.weight": 9 * EYE, "mix.bias": EYE + 0},
     "head.codes": LAYER | {"head.codes": EYE.to(torch.int8)},
 }  # fmt: skip
 
@@ -87,7 +93,11 @@ def test_masks_tables_and_norms_still_pass(tmp_path):
         **{f"lstm.{key}": value for key, value in nn.LSTM(2, 2, bidirectional=True).state_dict().items()},
     }
     save_file({key: value.clone() for key, value in state.items()}, tmp_path / "m.safetensors")
-    assert lipcheck.check(tmp_path / "m.safetensors", max_layer=4).passed
+    tables = ["w?e", "*cos_cached", "*positional_embedding", "*rel_pos_w"]
+    assert lipcheck.check(tmp_path / "m.safetensors", max_layer=4, table=tables).passed
+    report = lipcheck.check(tmp_path / "m.safetensors", max_layer=4)
+    assert sum(check.verdict != "pass" for check in report.checks) == 5
+    assert "--table" in report.notices[0]
 
 
 @pytest.mark.parametrize("arch", [None, "chain"])
@@ -135,14 +145,30 @@ def test_a_dense_layer_normalised_along_its_other_axis_is_covered(tmp_path):
     assert uppers(saved(tmp_path / "m.pt", nn.Sequential(layer).state_dict()))["0"] >= 1
 
 
-def test_matrices_outside_the_state_dicts_are_named(tmp_path):
+def test_matrices_outside_the_state_dicts_count(tmp_path):
     path = saved(tmp_path / "m.pt", {"model": LAYER, "centres": 9 * EYE})
-    assert "centres" in lipcheck.load(path).notices[0]
+    assert uppers(path) == pytest.approx({"fc": 1, "centres": 9})
+    assert list(uppers(path, weights="model")) == list(uppers(path, table="centres")) == ["fc"]
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_stale_vectors_leave_both_axes_of_a_dense_layer(tmp_path, dim):
+    layer = nn.utils.spectral_norm(nn.Linear(2, 2, bias=False), dim=dim).eval()
+    weight = torch.tensor([[1.0, 9], [0, 1]])
+    layer.weight_orig.data = weight.T.clone() if dim == 0 else weight
+    layer.weight_u.data, layer.weight_v.data = torch.tensor([0.8, 0.6]), torch.tensor([0.28, 0.96])
+    truth = torch.linalg.matrix_norm(layer(torch.eye(2)), 2).item()
+    assert uppers(saved(tmp_path / "m.pt", nn.Sequential(layer).state_dict()))["0"] >= truth * (1 - 1e-6)
 
 
 @pytest.mark.parametrize("order", [1, "inf"])
 @pytest.mark.parametrize(
-    "state", [{"W1": torch.ones(8, 1)}, {"a.weight": torch.ones(8, 1), "b.weight": torch.ones(1, 1)}]
+    "state",
+    [
+        {"W1": torch.ones(8, 1)},
+        {"a.weight": torch.ones(8, 1)},
+        {"a.weight": torch.ones(8, 1), "b.weight": torch.ones(1, 1)},
+    ],
 )
 def test_the_layer_limit_covers_a_matrix_on_either_side(tmp_path, order, state):
     report = lipcheck.check(saved(tmp_path / "m.pt", state), norm=order, max_layer=2)

@@ -32,8 +32,9 @@ def test_the_fitting_state_dict_is_found_and_written(tmp_path):
     state = {f"model.module.{key}": value for key, value in mlp().state_dict().items()}
     payload = {"ema": mlp().state_dict(), "D": nn.Linear(2, 2).state_dict(), "state_dict": state}
     path = saved(tmp_path / "m.ckpt", payload)
-    assert "'state_dict.model.module' are measured" in lipcheck.estimate(path, arch=MLP).assumptions[-1]
-    new = torch.load(rewritten(path, {"0.weight": 0.5}, arch=MLP))
+    options = {"arch": MLP, "weights": "state_dict"}
+    assert "Others, such as 'D.weight', are not" in lipcheck.estimate(path, arch=MLP).assumptions[-1]
+    new = torch.load(rewritten(path, {"0.weight": 0.5}, **options))
     assert torch.equal(new["state_dict"]["model.module.0.weight"], mlp()[0].weight / 2)
     assert torch.equal(new["ema"]["0.weight"], mlp()[0].weight)
 
@@ -126,8 +127,20 @@ def test_a_chain_counts_batch_norm_and_holds_at_every_size(tmp_path, order):
     module = nn.Sequential(nn.Conv2d(1, 1, 3, padding=1), nn.BatchNorm2d(1), nn.ReLU())
     module[0].weight.data.fill_(1 / 3)
     module[1].running_var.fill_(0.25)
-    report = lipcheck.estimate(saved(tmp_path / "m.pt", module.state_dict()), arch="chain", norm=order)
-    assert 3 / (0.25 + 1e-5) ** 0.5 <= report.network.upper < 6.03
+    path = saved(tmp_path / "m.pt", module.state_dict())
+    assert 6 <= lipcheck.estimate(path, arch="chain", norm=order, padding="zeros").network.upper < 6.03
+
+
+def test_a_chain_holds_for_every_eps_of_a_batch_norm(tmp_path):
+    module = nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1, eps=1e-12)).eval()
+    module[0].weight.data.fill_(1)
+    module[1].running_var.fill_(1e-8)
+    slope = module(torch.tensor([[0.0], [1]])).diff(dim=0).item()
+    path = saved(tmp_path / "m.pt", module.state_dict())
+    assert slope <= lipcheck.estimate(path, arch="chain").network.upper < 1.001 * slope
+    module[1].running_var.zero_()
+    with pytest.raises(ModelError, match="eps"):
+        lipcheck.load(saved(path, module.state_dict()), arch="chain")
 
 
 def test_a_chain_refuses_a_layer_that_it_cannot_count(tmp_path):

@@ -1,6 +1,7 @@
 """A name does not take a matrix out of the layer limit unseen."""
 
 import json
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from safetensors.torch import save_file
 
 import lipcheck
 from lipcheck.errors import ModelError
-from tests.checkpoint.helpers import saved, uppers
+from tests.checkpoint.helpers import norm, saved, uppers
 
 LAYER = {"fc.weight": torch.eye(3), "fc.bias": torch.ones(3)}
 BIG = 50 * torch.eye(7, 5)
@@ -30,27 +31,71 @@ def test_an_array_named_as_a_table_is_a_layer(tmp_path):
     assert uppers(path)["embed"] == pytest.approx(50)
 
 
-def test_real_tables_pass_and_each_is_named_as_an_assumption(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "matrix"),
+    [
+        ("rope.freqs", ANGLES),
+        ("stft.cos", torch.ones(9, 9)),
+        ("attn.relative_position_bias_table", BIG),
+        ("positional_embedding", BIG),
+        ("latents", BIG),
+        ("pool.query", 50 * torch.ones(1, 3)),
+    ],
+)
+def test_a_bare_matrix_counts_as_a_layer_until_it_is_called_a_table(tmp_path, name, matrix):
+    path = saved(tmp_path / "m.pt", LAYER | {name: matrix})
+    assert uppers(path)[name] == pytest.approx(norm(matrix), rel=1e-4)
+    assert lipcheck.check(path, max_layer=2, table=name).passed
+    with pytest.raises(ModelError, match="--table"):
+        lipcheck.load(path, arch="chain")
+    for arch in ("chain", "chain:relu"):
+        assert lipcheck.check(path, arch=arch, max_bound=2, table=name).passed
+
+
+def test_masks_and_tables_that_broadcast_pass_and_each_is_named_as_an_assumption(tmp_path):
     tables = {
-        "rope.freqs": ANGLES,
-        "freqs_cis": torch.polar(torch.ones(6, 3), ANGLES),
-        "spline.grid": torch.linspace(-9, 9, 5).repeat(3, 1),
         "causal_mask": torch.full((6, 6), -torch.inf).triu(1),
         "attn.mask": torch.ones(6, 6).tril(),
-        "attn.relative_position_bias_table": BIG,
-        "attn.attention_biases": BIG,
-        "positional_embedding": BIG,
+        "pos_embed": BIG[None],
     }
-    state = LAYER | tables | {"rope.inv_freq": ANGLES[1]}
-    report = lipcheck.check(saved(tmp_path / "m.pt", state), max_layer=2)
+    report = lipcheck.check(saved(tmp_path / "m.pt", LAYER | tables), max_layer=2)
     assert report.passed
     assert all(name in " ".join(report.assumptions) for name in tables)
 
 
-@pytest.mark.parametrize("arch", [None, "chain", "chain:relu"])
-def test_an_unnamed_vector_is_a_bias_only_by_assumption(tmp_path, arch):
+@pytest.mark.parametrize(
+    ("save", "shapes", "is_table"),
+    [
+        (torch.save, {"wte": (10, 4), "fc": (4, 4)}, True),
+        (save_file, {"wte": (10, 4), "fc": (3, 4)}, True),
+        (save_file, {"wte": (10, 4), "fc": (4, 4)}, False),
+        (torch.save, {"fc": (4, 4), "word_embedding": (10, 4)}, False),
+        (torch.save, {"token_embedding": (10, 4), "fc": (3, 10)}, False),
+        (torch.save, {"wpe": (4, 4), "fc": (3, 4)}, False),
+        (torch.save, {"wte": (10, 4), "fc": (3, 5)}, False),
+    ],
+)
+def test_a_table_is_one_only_if_no_dense_layer_fits_its_place(tmp_path, save, shapes, is_table):
+    state = {f"{name}.weight": torch.eye(*s) * (1 if name == "fc" else 50) for name, s in shapes.items()}
+    save(state, path := tmp_path / "m")
+    assert lipcheck.check(path, max_layer=2).passed == is_table
+    assert lipcheck.check(path, max_bound=2, arch="chain").passed == is_table
+    assert lipcheck.check(path, max_layer=2, table=[*shapes.keys() - {"fc"}]).passed
+
+
+def test_a_table_that_is_not_there_is_an_error(tmp_path):
+    with pytest.raises(lipcheck.UsageError, match=r"wte matches no tensor.*fc.weight"):
+        lipcheck.load(saved(tmp_path / "m.pt", LAYER), table="wte")
+
+
+@pytest.mark.parametrize("arch", [None, "chain"])
+def test_an_unnamed_vector_may_be_a_scale(tmp_path, arch):
     np.savez(path := tmp_path / "m.npz", np.eye(2, 3), np.full(2, 50.0))
-    assert any("arr_1" in each and "scale" in each for each in lipcheck.estimate(path, arch=arch).assumptions)
+    with suppress(ModelError):
+        assert not lipcheck.check(path, arch=arch, max_layer=2).passed
+    assert lipcheck.check(path, arch=arch, max_layer=2, side="Wx").passed
+    np.savez(path, np.eye(2, 3), np.full(2, 0.5))
+    assert lipcheck.check(path, arch=arch, max_layer=2).passed
 
 
 def test_an_unnamed_vector_that_fits_no_side_is_no_bias(tmp_path):
@@ -77,15 +122,20 @@ def language_model(folder, architecture, stored=None, **config):
     ("architecture", "config", "head", "expected"),
     [
         ("GPT2LMHeadModel", {}, None, [1, 50]),
-        ("BertForMaskedLM", {"tie_word_embeddings": True, "vocab_size": 5}, None, [1, 50]),
+        ("BertForMaskedLM", {"tie_word_embeddings": True, "vocab_size": 5}, None, [1, 50, 90]),
         ("GemmaForCausalLM", {"tie_word_embeddings": True}, 50, [1, 50]),
         ("GemmaForCausalLM", {"tie_word_embeddings": True}, 2, [1, 2, 50]),
         ("LlamaForCausalLM", {"tie_word_embeddings": False}, 2, [1, 2]),
-        ("LlavaForConditionalGeneration", {}, 2, [1, 2]),
-        ("GPT2Model", {"tie_word_embeddings": True}, None, [1]),
-        ("XLMModel", {}, None, [1]),
-        ("LayoutLMModel", {}, None, [1]),
-        ("BertForSequenceClassification", {}, None, [1]),
+        ("LlamaModel", {"tie_word_embeddings": False}, None, [1]),
+        ("Own", {}, None, [1, 50]),
+        ("Own", {}, 2, [1, 2, 50]),
+        ("Own", {"tie_word_embeddings": False, "tie_embeddings": True}, None, [1, 50]),
+        ("Own", {"tie_word_embeddings": False, "text_config": {"vocab_size": 7}}, None, [1, 50]),
+        ("Own", {"tie_word_embeddings": False, "a": {"b": {"tie_word_embeddings": True}}}, None, [1, 50]),
+        ("GPT2Model", {"model_type": "gpt2", "tie_word_embeddings": True}, None, [1, 50]),
+        ("XLMModel", {"model_type": "xlm"}, None, [1]),
+        ("XLMModel", {"model_type": "xlm", "auto_map": {}}, None, [1, 50]),
+        ("BertForSequenceClassification", {"model_type": "bert"}, None, [1]),
     ],
 )
 def test_a_table_that_is_also_the_output_layer_counts(tmp_path, architecture, config, head, expected):
@@ -101,3 +151,26 @@ def test_a_tied_output_layer_is_rescaled_and_is_no_chain(tmp_path):
     assert uppers(tmp_path / "out")["lm_head"] == pytest.approx(2, rel=1e-2)
     with pytest.raises(ModelError, match="output layer"):
         lipcheck.load(folder, arch="chain")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "index.json", "pytorch_model.bin"])
+def test_a_named_file_is_read_with_the_config_beside_it(tmp_path, name):
+    folder = language_model(tmp_path / "m", "Own")
+    (folder / "index.json").write_text(json.dumps({"weight_map": {"fc.weight": "model.safetensors"}}))
+    torch.save({"wte.weight": 50 * torch.eye(7, 3)} | LAYER, folder / "pytorch_model.bin")
+    assert uppers(folder / name) == pytest.approx({"fc": 1, "lm_head": 50})
+    assert list(uppers(folder / name, table="wte")) == ["fc"]
+    result = lipcheck.normalize(folder / name, target=2, per_layer=True, dry_run=True)
+    assert max(layer.upper for layer in result.after.layers if layer.kind == "linear") <= 2
+
+
+def test_the_digest_of_a_folder_covers_the_config_that_decides_its_layers(tmp_path):
+    folders = [language_model(tmp_path / str(tie), "Own", tie_word_embeddings=tie) for tie in (True, False)]
+    assert len({lipcheck.load(folder).source.sha256 for folder in folders}) == 2
+
+
+def test_another_program_s_config_is_no_obstacle(tmp_path):
+    path = saved(tmp_path / "m.pt", {"wte.weight": 50 * torch.eye(7, 3)} | LAYER)
+    for text in ("// no JSON", '{"port": 80}'):
+        (tmp_path / "config.json").write_text(text)
+        assert lipcheck.check(path, max_layer=2).passed

@@ -88,7 +88,7 @@ def test_tables_masks_and_norms_are_not_layers(tmp_path):
         **prefixed("rnn.", nn.RNN(2, 3).state_dict()),
     }
     path = saved(tmp_path / "m.pt", state)
-    report = lipcheck.estimate(path)
+    report = lipcheck.estimate(path, table="wte")
     assert {layer.name: layer.op for layer in report.layers} == {
         "W_g": "linear",
         "W_v": "linear",
@@ -101,7 +101,7 @@ def test_tables_masks_and_norms_are_not_layers(tmp_path):
     }
     counted = [layer.upper for layer in report.layers if layer.name != "wte"]
     assert report.network.product == pytest.approx(np.prod(counted))
-    assert "pos_embed, attn.bias" in report.notices[0]
+    assert "pos_embed; attn.bias" in report.assumptions[-1]
     row_sum = state["attn.c_attn.weight"].abs().sum(0).max().item()
     assert uppers(path, norm="inf")["attn.c_attn"] == pytest.approx(row_sum)
 
@@ -189,4 +189,5 @@ def test_the_corpus(corpus):
     assert all(model.graph is None and len(model.layers) >= 4 for model in models.values())
     lander = lipcheck.estimate(models["neural_lander_lip16.pth"])
     assert lander.network.product == pytest.approx(15.8747, rel=1e-4)
-    assert all(1.003 < upper < 1.02 for upper in uppers(models["pnp_realsn_simplecnn.pth"]).values())
+    denoiser = uppers(models["pnp_realsn_simplecnn.pth"], padding="zeros")
+    assert all(1.003 < upper < 1.02 for upper in denoiser.values())

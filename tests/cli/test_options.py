@@ -152,3 +152,15 @@ def test_a_failed_gate_points_to_finetune(cli, files):
         "lipcheck finetune --target 2"
         in cli("check m.pt --max-bound 2 --format json").json["checks"][0]["advice"]
     )
+
+
+def test_a_reading_goes_from_flags_to_configs_reports_and_baselines(cli):
+    state = {"wte.weight": torch.eye(4), "conv.weight": torch.ones(4, 4, 3)}
+    torch.save({"net": state, "ema": {key: 2 * each for key, each in state.items()}}, "w.pt")
+    flags = {"weights": "net", "table": "wte", "side": "xW", "padding": "zeros"}
+    assert cli(" ".join(["init w.pt --arch chain", *(f"--{k} {v}" for k, v in flags.items())])).code == 0
+    made = cli("check --baseline b.json --update-baseline --format json")
+    assert made.code == 0 and made.json["options"].items() >= (flags | {"table": ["wte"]}).items()
+    assert cli("check --baseline b.json").code == 0
+    for other in ("--weights ema", "--table w*e", "--side wx", "--padding circular"):
+        assert f"another {other.split()[0]}" in cli(f"check --baseline b.json {other}").err

@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from torch.nn import functional
 
 import lipcheck
 from lipcheck.errors import ModelError, UsageError
-from tests.matrices.networks import layers, numbered, points, run
+from lipcheck.formats.matrices import mat_layout
+from lipcheck.formats.matrices import npz as npz_file
+from tests.matrices.networks import cell, layers, numbered, points, run, save_mat
 
 WEIGHTS, BIASES = layers()
 
@@ -98,7 +101,6 @@ def test_without_a_bias_there_are_no_outputs_to_certify(tmp_path, missing):
     ("save", "message"),
     [
         (lambda path: save_file(state_of("abc", *layers((2, 2, 2, 2))), path), "several orders"),
-        (lambda path: npz(path, np.ones((2, 3)), np.ones((3, 2))), "both W x and x W"),
         (lambda path: npz(path, w1=np.ones((2, 3)), w2=np.ones((4, 5))), "do not follow"),
         (lambda path: npz(path, w1=np.ones((2, 3)), std=np.ones(3)), "std"),
         (lambda path: npz(path, w1=np.ones((2, 3), dtype=np.int8)), "quantised"),
@@ -131,4 +133,45 @@ def test_an_array_that_declares_more_than_it_holds_is_refused(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "net.npz", "w") as archive:
         archive.writestr("w1.npy", header.getvalue())
     with pytest.raises(ModelError, match="damaged"):
+        lipcheck.load(path)
+
+
+SQUARE = {
+    "npz": lambda path, ws, bs: npz(path, **numbered(ws, bs)),
+    "mat": lambda path, ws, bs: save_mat(path, W=cell(ws), b=cell(bs)),
+    "state dict": lambda path, ws, bs: torch.save(state_of("ab", ws, bs), path),
+}
+
+
+@pytest.mark.parametrize("order", [2, 1, np.inf])
+@pytest.mark.parametrize("saver", SQUARE)
+def test_square_matrices_are_bounded_on_both_sides_until_one_is_named(tmp_path, saver, order):
+    weights, biases = [np.array([[0.2, 7], [0, 0.3]]), np.array([[0.1, 0], [0.5, 2]])], [np.ones(2)] * 2
+    SQUARE[saver](path := tmp_path / "net", weights, biases)
+    report = lipcheck.estimate(path, arch="chain:relu", norm=order, input_range=(0, 1), tight=order == 2)
+    assert report.network.lower is None and "--side" in report.notices[-1]
+    for side, (first, second) in {"Wx": weights, "xW": [each.T for each in weights]}.items():
+        assert report.network.upper >= np.linalg.norm(second @ first, order)
+        module = lipcheck.load(path, arch="chain:relu", side=side).to_module()
+        torch.testing.assert_close(module(points()), run([first, second], biases, points()))
+    with pytest.raises(ModelError, match="--side"):
+        lipcheck.load(path, arch="chain:relu").to_module()
+
+
+def test_oblong_matrices_may_fit_both_sides_too(tmp_path):
+    npz(path := tmp_path / "net", w1=np.array([[1.0, 0, 0], [1, 0, 0]]), w2=np.eye(3, 2)[::-1] * [0, 1])
+    assert "--side" in lipcheck.load(path, arch="chain:relu").notices[-1]
+
+
+def test_a_symmetric_matrix_has_one_reading(tmp_path):
+    SQUARE["npz"](path := tmp_path / "net", [np.eye(2)] * 2, [np.ones(2)] * 2)
+    assert lipcheck.estimate(path, arch="chain:relu").network.lower == pytest.approx(1)
+
+
+@pytest.mark.parametrize("save", [npz, partial(save_mat, compressed=True)])
+def test_arrays_are_counted_as_they_will_be_widened(tmp_path, monkeypatch, save):
+    for module in (mat_layout, npz_file):
+        monkeypatch.setattr(module, "MOST_BYTES", 10_000)
+    save(path := tmp_path / "net", **{f"w{n}": np.zeros((30, 30), np.int8) for n in (1, 2)})
+    with pytest.raises(ModelError, match="limit"):
         lipcheck.load(path)

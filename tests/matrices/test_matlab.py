@@ -53,7 +53,7 @@ def test_weights_alone_give_layers_and_a_named_chain_gives_a_graph(tmp_path):
 def test_more_than_nine_layers_keep_their_order(tmp_path):
     weights, biases = layers((2,) * 12)
     path = save_mat(tmp_path / "net.mat", W=cell(weights), b=cell(biases))
-    module = lipcheck.load(path, arch="chain:tanh").to_module()
+    module = lipcheck.load(path, arch="chain:tanh", side="Wx").to_module()
     torch.testing.assert_close(module(points()), run(weights, biases, points(), torch.tanh))
 
 

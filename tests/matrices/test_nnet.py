@@ -34,7 +34,41 @@ def test_the_constant_is_in_those_units_and_a_clipped_range_has_none(tmp_path):
     path = written(tmp_path, TEXT)
     slopes = torch.vmap(torch.func.jacrev(lambda x: run_nnet(*layers(), x)))(points() / 3)
     assert torch.linalg.matrix_norm(slopes, 2).max() <= lipcheck.estimate(path).network.upper
-    assert lipcheck.estimate(path, input_range=(4, 5)).network.upper < 1e-9
+    assert lipcheck.estimate(path, input_range=(4, 5), units="raw").network.upper < 1e-9
+
+
+SPEEDS = HEADER | {"lo": [0, 100], "hi": [900, 300], "means": [400, 200, 7], "ranges": [900, 200, 30]}
+UNCLIPPED = SPEEDS | {"lo": [0], "hi": [0]}
+
+
+@pytest.mark.parametrize(
+    ("header", "region"),
+    [
+        (SPEEDS, {"input_range": (0.1, 0.4)}),
+        (SPEEDS, {"input_range": ([0, 400], [10, 500])}),
+        (SPEEDS, {"around": [0.2, 0.3], "within": 0.1}),
+        (UNCLIPPED, {"input_range": (-1, 1)}),
+        (UNCLIPPED, {"input_range": ([0, -torch.inf], [0.5, torch.inf])}),
+        (HEADER, {"input_range": (0, 0.4)}),
+    ],
+)
+def test_a_region_that_may_be_in_other_units_is_asked_about(tmp_path, header, region):
+    path = written(tmp_path, nnet_text(*layers(), header))
+    for source in (path, lipcheck.load(path)):
+        with pytest.raises(UsageError, match=r"--units normalized.*--units raw"):
+            lipcheck.estimate(source, **region)
+
+
+@pytest.mark.parametrize("header", [SPEEDS, UNCLIPPED])
+def test_a_region_that_fits_only_raw_units_needs_no_flag(tmp_path, header):
+    path = written(tmp_path, nnet_text(*layers(), header))
+    assert lipcheck.estimate(path, around=[0, 300], within=5).network.lower > 0
+
+
+def test_normalized_units_are_those_of_the_layers_alone(tmp_path):
+    model = lipcheck.load(written(tmp_path, TEXT), units="normalised")
+    torch.testing.assert_close(model.to_module()(points()), run(*layers(), points()))
+    assert lipcheck.estimate(model, input_range=(0, 0.4)).options["units"] == "normalized"
 
 
 @pytest.mark.parametrize("row", [[0], [0.0, 0.0, 0.0]])

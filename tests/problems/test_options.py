@@ -122,6 +122,10 @@ def test_a_union_of_boxes_is_bounded_on_its_hull(tmp_path):
         ({"around": [0, 0], "within": 1, "input_scale": [1, 2]}, "is no ball"),
         ({"any_size": True, "gains": True}, "cannot go with --any-size"),
         ({"minus_identity": math.inf}, "finite"),
+        ({"padding": "same"}, "zeros, circular, reflect, replicate"),
+        ({"table": 3}, "glob"),
+        ({"units": "raw"}, "no .nnet header"),
+        ({"weights": "ema"}, "is one model"),
         ({"fix": {"x": "fast"}}, "must be numbers"),
         ({"example_inputs": [torch.zeros(1, 2)]}, "is a tuple"),
     ],
@@ -153,9 +157,14 @@ def test_labels_that_are_not_used_are_not_read(tmp_path):
 def test_signatures_spell_out_the_shared_options():
     shared = inspect.signature(Settings.of).parameters.keys()
     assert inspect.signature(lipcheck.estimate).parameters.keys() > shared
-    assert all(f"{name}:" in lipcheck.estimate.__doc__ for name in shared)
+    assert all(f"{name}:" in lipcheck.estimate.__doc__ + lipcheck.load.__doc__ for name in shared)
     with pytest.raises(TypeError, match="gap"):
         lipcheck.normalize(linear([1]), target=1, gap=0.1)
+
+
+def test_the_device_is_the_cpu_unless_another_is_asked_for(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert (Settings.of().device, Settings.of(device="auto").device) == ("cpu", "cuda")
 
 
 def test_every_exported_name_is_what_it_says():

@@ -1,6 +1,5 @@
 """Loads a file's weights into the architecture that the user names. Every key must match."""
 
-import re
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -11,17 +10,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from lipcheck.errors import ModelError, UsageError
+from lipcheck.errors import ModelError, SettingError, UsageError
 from lipcheck.formats.checkpoint.factories import Factory, factory_for, import_folders
 from lipcheck.formats.checkpoint.layouts import effective_tensors
 from lipcheck.formats.checkpoint.naming import leaf_of, without_wrappers
+from lipcheck.formats.checkpoint.quantised import is_float8, require_no_scale
 from lipcheck.formats.checkpoint.scaling import edits_for
+from lipcheck.formats.checkpoint.state_dicts import TOP, chosen, full_name, rival_of, splits
 from lipcheck.formats.checkpoint.store import Edits, StateDict, in_memory, some
 from lipcheck.formats.checkpoint.user_code import running_user_code
 from lipcheck.formats.model import Change
 from lipcheck.ops.assembly import require_size
-
-_AVERAGED = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -53,21 +52,31 @@ def _as_seen_by(key: str, tied: str, change: Change, own: StateDict) -> Change:
     return own[tied].as_addressed(change).movedim(tuple(range(len(order))), order)
 
 
-def build(spec: str, groups: Mapping[str, StateDict], path: Path) -> Built:
-    groups = {place: without_wrappers(state) for place, state in groups.items()}
+def build(spec: str, file: Mapping[str, StateDict], path: Path, choice: str | None) -> Built:
+    """`choice` is that of --weights."""
+    groups = {place: without_wrappers(state) for place, state in chosen(file, choice).items()}
     advice = "It must name a function or class that builds the model with no arguments."
     with running_user_code(f"--arch {spec}", advice, *import_folders(spec, path)):
         factory = factory_for(spec, [key for state in groups.values() for key in state])
         options = {"num_classes": _last_width(groups)} if "num_classes" in factory.required else {}
         module = _built(factory, spec, options)
-        place, state = _best_match(module.state_dict().keys(), groups)
+        place, state = _best_match(module.state_dict(), groups)
         if resized := _sizes_from(state, module, factory.options):
             module = _built(factory, spec, options | resized)
         _load(module, state, f"{path} does not fit --arch {spec}")
     loaded = {stored.address for stored in state.values()}
+    if (choice is None or choice.strip(".") != place) and (rival := rival_of(state, groups)):
+        raise SettingError(
+            f"{path} holds weights for --arch {spec} under both '{place or TOP}' and '{rival}', and does not "
+            f"tell which are served. Choose with --weights, as in --weights {place or TOP}.",
+            "weights",
+        )
+    floats = {key for key, tensor in module.state_dict().items() if tensor.is_floating_point()}
+    cast = [each for key, each in state.items() if key in floats and not each.dtype.is_floating_point]
+    require_no_scale([*cast, *filter(is_float8, state.values())], file, loaded)
     addresses = {group: {stored.address for stored in tensors.values()} for group, tensors in groups.items()}
     others = [
-        f"{group}.{key}".lstrip(".")
+        full_name(group, key)
         for group, tensors in groups.items()
         for key, stored in tensors.items()
         if stored.address not in loaded
@@ -91,21 +100,23 @@ def _last_width(groups: Mapping[str, StateDict]) -> int:
     return weights[-1].shape[0] if weights else 1
 
 
-def _best_match(keys: Collection[str], groups: Mapping[str, StateDict]) -> tuple[str, StateDict]:
+def _best_match(own: Mapping[str, torch.Tensor], groups: Mapping[str, StateDict]) -> tuple[str, StateDict]:
     """The state dict, and the prefix in it, that has the most of these keys. Lightning adds such a prefix."""
+    shapes = {key: None if nn.parameter.is_lazy(t) else tuple(t.shape) for key, t in own.items()}
     matches: Counter[tuple[str, str]] = Counter()
+    fits: Counter[tuple[str, str]] = Counter()
     for place, state in groups.items():
         matches[place, ""] = 0
-        for key in state:
-            starts = [0, *(dot.end() for dot in re.finditer(r"\.", key))]
-            matches.update((place, key[:start]) for start in starts if key[start:] in keys)
+        for key, stored in state.items():
+            matches.update((place, prefix) for prefix, rest in splits(key) if rest in shapes)
+            fits.update((place, prefix) for prefix, rest in splits(key) if shapes.get(rest) == stored.shape)
 
-    def rank(candidate: tuple[str, str]) -> tuple[int, bool, int]:
-        return matches[candidate], not _AVERAGED.search(".".join(candidate)), -len(candidate[1])
+    def rank(candidate: tuple[str, str]) -> tuple[int, int, int]:
+        return matches[candidate], fits[candidate], -len(full_name(*candidate))
 
     place, prefix = max(matches, key=rank)
     state = {key.removeprefix(prefix): each for key, each in groups[place].items() if key.startswith(prefix)}
-    return f"{place}.{prefix}".strip("."), state
+    return full_name(place, prefix), state
 
 
 def _sizes_from(state: StateDict, module: nn.Module, options: Collection[str]) -> dict[str, int]:

@@ -1,18 +1,16 @@
 """`--arch chain`: the stored layers in order, with 1-Lipschitz steps of unknown kind between them."""
 
 from collections.abc import Collection
-from dataclasses import replace
 
 from lipcheck.errors import ModelError, UsageError
 from lipcheck.formats.checkpoint.layers import Weights
-from lipcheck.formats.checkpoint.naming import bias_of, is_bias, leaf_of, sibling
+from lipcheck.formats.checkpoint.naming import MATRIX, bias_of, is_bias, leaf_of, sibling
 from lipcheck.formats.checkpoint.store import some
 from lipcheck.formats.model import Request
 from lipcheck.graph import Const, Graph, Shape, StoredLayer
 from lipcheck.ops import BatchNorm, Builder, Dense, Op, Operand
 from lipcheck.ops.assumed import SizeFree, UnknownStep
-
-_EPS = 1e-5
+from lipcheck.ops.undecided import Padded
 
 _CHAIN = (
     "By --arch chain, the user's word: the stored layers run once each, in order, with no skips or branches, "
@@ -21,7 +19,7 @@ _CHAIN = (
 _ADVICE = "Name the model's code with --arch."
 
 
-def chain_graph(weights: Weights, request: Request, *, ordered: bool) -> Graph:
+def chain_graph(weights: Weights, request: Request) -> Graph:
     norms = {key: _batch_norm_keys(key, weights) for key in weights.tensors if _is_variance(key, weights)}
     parts = [name for key, names in norms.items() for name in (*names, sibling(key, "num_batches_tracked"))]
     require_one_chain(weights, request, besides={*parts, *filter(is_bias, weights.tensors)})
@@ -30,7 +28,7 @@ def chain_graph(weights: Weights, request: Request, *, ordered: bool) -> Graph:
     x: Operand | None = None
     if request.input_shapes:
         x = builder.input(request.input_shapes[0][0] or "input", request.input_shapes[0][1])
-    for place, (name, op, shape) in enumerate(_links(weights, builder, ordered)):
+    for place, (name, op, shape) in enumerate(_links(weights, builder)):
         x = x or builder.input("input", shape)
         if place or x.shape != shape:
             builder.begin(f"before {name}")
@@ -45,21 +43,24 @@ def chain_graph(weights: Weights, request: Request, *, ordered: bool) -> Graph:
 def require_one_chain(weights: Weights, request: Request, besides: Collection[str | None] = ()) -> None:
     """Every stored tensor must be the weight or the bias of a plain layer, or be among `besides`."""
     if len(weights.state_dicts) > 1:
-        raise ModelError(f"The state dicts {', '.join(weights.state_dicts)} are not one chain. {_ADVICE}")
+        raise ModelError(
+            f"The state dicts {', '.join(weights.state_dicts)} are not one chain. Choose one with --weights."
+        )
     if len(request.input_shapes) > 1:
         raise UsageError("A chain has one input. Give one --input-shape, or none.")
     plain = [
         key
         for key, layer in weights.layers.items()
         if layer.op != "unknown"
+        and (key not in weights.undecided or MATRIX.fullmatch(leaf_of(key)))
         and not leaf_of(key).startswith(("weight_ih", "weight_hh", "in_proj", "q_proj"))
     ]
-    counted = {*plain, *(bias_of(key, weights.tensors) for key in plain), *besides}
+    counted = {*plain, *(bias_of(key, weights.tensors) for key in plain), *besides, *weights.declared}
     if others := [key for key in weights.tensors if key not in counted]:
         raise ModelError(
             f"A chain cannot count {some(others)}: the file does not tell its part in the model (such as "
-            f"LayerNorm, PReLU, a scale, attention or a recurrent cell). Leave it out of the file if it has "
-            f"none. For a state dict, name the model's code with --arch."
+            f"LayerNorm, PReLU, a scale, attention or a recurrent cell). If it multiplies nothing, name it "
+            "with --table. For a state dict, name the model's code with --arch."
         )
     for layer in weights.layers.values():
         if layer.obstacle:
@@ -76,38 +77,20 @@ def chain_notices(weights: Weights) -> tuple[str, ...]:
     return ()
 
 
-def _links(weights: Weights, builder: Builder, ordered: bool) -> list[tuple[str, Op, Shape]]:
+def _links(weights: Weights, builder: Builder) -> list[tuple[str, Op, Shape]]:
     """Each stored operator, with its name and the shape of its input."""
     links: list[tuple[str, Op, Shape]] = []
     for key in weights.tensors:
         layer = weights.layers.get(key)
-        if layer and not links and _is_table(layer, weights, ordered):
+        if layer and layer.kind == "embedding":
             builder.unplaced.append(layer)
             builder.assume(f"Tokens are integers, so the chain starts after the table '{layer.name}'.")
         elif layer:
-            layer = replace(layer, op="linear") if layer.kind == "embedding" else layer
             links.append((layer.name, *_layer(layer, key, weights)))
-            if layer.op != "linear":
-                builder.assume("Convolutions pad with zeros, and are bounded for every input size.")
         elif _is_variance(key, weights):
             links.append((key.rpartition(".")[0] or "norm", *_batch_norm(key, weights)))
-            builder.assume(f"Each BatchNorm uses its stored statistics, and an eps of at least {_EPS}.")
+            builder.assume("Each BatchNorm uses its stored statistics, as in eval mode, with any eps.")
     return links
-
-
-def _is_table(layer: StoredLayer, weights: Weights, ordered: bool) -> bool:
-    """Only if the first true layer takes its rows' width, and could not take its output as a dense layer.
-
-    In a file without an order any layer may be the first, and the matrix may as well be the last.
-    """
-    linear = [each for each in weights.layers.values() if each.kind == "linear"]
-    if layer.kind != "embedding" or not linear:
-        return False
-    rows, width = layer.shape
-    sides = [each.shape[1::-1] if "transpose" in each.op else each.shape[:2] for each in linear]
-    given, taken = zip(*(sides[:1] if ordered else sides), strict=True)
-    may_be_last = not ordered and given.count(width) >= max(1, taken.count(width)) and rows < width
-    return any(n % width == 0 for n in taken) and all(n % rows for n in taken) and not may_be_last
 
 
 def _is_variance(key: str, weights: Weights) -> bool:
@@ -137,9 +120,11 @@ def _layer(layer: StoredLayer, key: str, weights: Weights) -> tuple[Op, Shape]:
     weight, bias = Const(layer.read(), layer.sources[0]), const_of(bias_of(key, weights.tensors), weights)
     fits = bias is None or bias.shape == (outputs,)
     # x W swaps the l1 and l-infinity norms of W x, and SizeFree covers both.
-    oriented = key in weights.orientations and weights.orientations[key].by == "shapes"
+    oriented = key in weights.orientations and weights.orientations[key].known
     if oriented and fits and not layer.error:
         return Dense(weight, bias), (1, inputs)
+    if layer.geometry:
+        return Padded((1, outputs), weight, bias, layer.op, layer.error, layer.geometry), (1, inputs)
     return SizeFree((1, outputs), weight, bias, layer.op, layer.error), (1, inputs)
 
 
@@ -149,4 +134,7 @@ def _batch_norm(key: str, weights: Weights) -> tuple[Op, Shape]:
     assert mean and variance
     if {part.shape for part in parts if part} != {(variance.tensor.numel(),)}:
         raise ModelError(f"The tensors beside '{key}' do not make a BatchNorm. {_ADVICE}")
-    return BatchNorm(gamma, beta, mean, variance, _EPS), (1, *variance.shape)
+    if not variance.tensor.min() > 0:
+        raise ModelError(f"'{key}' holds a 0, so the slope depends on an eps that is not stored. {_ADVICE}")
+    # The file does not hold eps, and the slope is largest without one.
+    return BatchNorm(gamma, beta, mean, variance, 0.0), (1, *variance.shape)

@@ -6,19 +6,21 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from lipcheck.errors import ModelError, UsageError
 from lipcheck.formats.checkpoint.chain import const_of, require_one_chain
 from lipcheck.formats.checkpoint.layers import Weights
 from lipcheck.formats.checkpoint.layouts import COMPUTED_ERROR
-from lipcheck.formats.checkpoint.naming import bias_of, family_of, leaf_of, long_axes
+from lipcheck.formats.checkpoint.naming import bias_of, family_of, long_axes
 from lipcheck.formats.checkpoint.orientation import follow_each_other
 from lipcheck.formats.checkpoint.store import some
 from lipcheck.formats.model import Request
-from lipcheck.graph import Const
+from lipcheck.graph import Const, StoredLayer
 from lipcheck.ops import Builder, Curve, Operand, Softmax, activations
 from lipcheck.ops.shifted import Shifted
+from lipcheck.ops.undecided import EitherSide
 
 Step = Curve | Softmax | None
 """What follows a dense layer. None is nothing."""
@@ -51,6 +53,7 @@ class Link(NamedTuple):
     """(out, in)"""
     bias: Const | None
     """None where it is not known."""
+    either_side: bool
 
 
 def step_named_by(arch: str) -> Step:
@@ -67,23 +70,32 @@ def step_named_by(arch: str) -> Step:
     )
 
 
-def links_of(weights: Weights, request: Request, builder: Builder, *, ordered: bool) -> list[Link]:
+def links_of(weights: Weights, request: Request, *, ordered: bool) -> list[Link]:
     """The layers in the order in which they run. `ordered` says that the file keeps one."""
     require_one_chain(weights, request)
+    weights = replace(weights, layers={k: v for k, v in weights.layers.items() if k not in weights.declared})
+    if not weights.layers:
+        raise ModelError("--table leaves no dense layer to chain. Name fewer tensors with it.")
     for layer in weights.layers.values():
         if len(layer.shape) != 2 or layer.error > COMPUTED_ERROR:
             raise ModelError(f"'{layer.name}' is no plain dense layer, so the chain cannot run. {_ADVICE}")
     keys = _in_order(weights, ordered=ordered)
-    shapes = [weights.layers[key].shape for key in keys]
-    shown = any(each.by == "shapes" for each in weights.orientations.values())
-    if not shown and follow_each_other([shape[::-1] for shape in shapes]):
-        if not all(re.fullmatch(r"(\w+_)?(weights?|[wW])_?\d*", leaf_of(key)) for key in keys):
-            raise ModelError(
-                f"The shapes of {some(keys)} fit both W x and x W. Store them as (out, in), under the names "
-                "w1, w2 and so on."
-            )
-        builder.assume("The matrices are read as (out, in), though their shapes would also fit (in, out).")
-    return [_link(key, weights) for key in keys]
+    unknown = [key for key in keys if not weights.layers[key].oriented]
+    shapes = [weights.layers[key].shape[:: -1 if key in unknown else 1] for key in keys]
+    # Where nothing fixes the order, the transposed layers fit in the reverse one.
+    has_order = ordered or len(set(map(family_of, keys))) == 1
+    both_fit = follow_each_other(shapes) or not has_order
+    return [
+        _link(key, weights, key in unknown and _has_two_sides(weights.layers[key], both_fit)) for key in keys
+    ]
+
+
+def _has_two_sides(layer: StoredLayer, both_fit: bool) -> bool:
+    """`both_fit` says that the chain's shapes fit with its layers transposed."""
+    if layer.shape[0] != layer.shape[1]:
+        return both_fit
+    weight = layer.read()
+    return not weight.equal(weight.T)
 
 
 def _in_order(weights: Weights, *, ordered: bool) -> list[str]:
@@ -101,14 +113,15 @@ def _in_order(weights: Weights, *, ordered: bool) -> list[str]:
     raise ModelError(f"The layers {listed} {problem}. {_ADVICE}")
 
 
-def _link(key: str, weights: Weights) -> Link:
+def _link(key: str, weights: Weights, either_side: bool) -> Link:
     layer, bias = weights.layers[key], const_of(bias_of(key, weights.tensors), weights)
     if bias and (long_axes(bias.shape) > 1 or bias.tensor.numel() != layer.shape[0]):
         raise ModelError(
             f"'{bias.source}' has the shape {bias.shape}, and its layer has {layer.shape[0]} outputs. "
             "Save the model again."
         )
-    return Link(layer.name, Const(layer.read(), layer.sources[0]), bias and bias.map(lambda b: b.flatten()))
+    weight = Const(layer.read(), layer.sources[0])
+    return Link(layer.name, weight, bias and bias.map(lambda b: b.flatten()), either_side)
 
 
 def input_of(builder: Builder, links: Sequence[Link], request: Request) -> Operand:
@@ -131,7 +144,11 @@ def through(builder: Builder, x: Operand, links: Sequence[Link], steps: Sequence
     hidden = False
     for link, step in zip(links, steps, strict=True):
         builder.begin(link.name)
-        x = builder.dense(x, link.weight, link.bias)
+        if link.either_side:
+            shape = (1, link.weight.shape[0])
+            x = builder.apply(EitherSide(shape, link.weight, link.bias, "linear", COMPUTED_ERROR), x)
+        else:
+            x = builder.dense(x, link.weight, link.bias)
         builder.begin(f"after {link.name}")
         # Past the last layer a bias changes no slope, and only has to keep the outputs unknown.
         if link.bias is None and not (hidden and step is None and link is links[-1]):

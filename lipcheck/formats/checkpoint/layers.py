@@ -1,30 +1,40 @@
 """Finds the layers in a state dict. A matrix is a layer, is explained, or is listed without a bound."""
 
-import math
-import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lipcheck.errors import ModelError
-from lipcheck.formats.checkpoint.accounting import ADAPTER, is_norm, may_be_layer, obstacles
-from lipcheck.formats.checkpoint.layouts import Effective, effective_tensors
-from lipcheck.formats.checkpoint.naming import MATRIX, bias_of, leaf_of, long_axes, without_wrappers
-from lipcheck.formats.checkpoint.orientation import Orientation, flipped_by_bias, orientations
-from lipcheck.formats.checkpoint.store import StateDict
-from lipcheck.graph import Shape, StoredLayer
-from lipcheck.ops.assembly import MOST_NODES, require_size
-
-_TABLE = re.compile(
-    r"(^|_)emb|embed|^(wte|wpe|shared|lut|lookup|relative_attention_bias|w_pos|\w+_(tokens?|table))$"
+from lipcheck.formats.checkpoint.accounting import (
+    is_norm,
+    may_be_layer,
+    obstacles,
 )
-_NOT_A_TABLE = re.compile(r"proj|out|head|linear|fc|dense|mlp|(^|_)to_|emb\w*2[a-z]|mapping|unemb")
-_OF_TOKENS = re.compile(r"wte|wpe|tok|word|vocab|segment|attention_bias|position_emb|^w_pos$")
-_QUANTISED = re.compile(r"_packed_params|qweight|weight_packed|weight_scale(_inv)?")
+from lipcheck.formats.checkpoint.layouts import Effective, effective_tensors
+from lipcheck.formats.checkpoint.naming import (
+    MATRIX,
+    UNNAMED,
+    bias_of,
+    leaf_of,
+    long_axes,
+)
+from lipcheck.formats.checkpoint.orientation import Orientation, flipped_by_bias, orientations
+from lipcheck.formats.checkpoint.padding import worst_geometry
+from lipcheck.formats.checkpoint.quantised import is_float8, of_plain_layers, require_floats, require_no_scale
+from lipcheck.formats.checkpoint.state_dicts import chosen, merged, state_dicts_in
+from lipcheck.formats.checkpoint.store import StateDict
+from lipcheck.formats.checkpoint.tables import declared_tables, is_named_as_table, may_be_table, shown_tables
+from lipcheck.formats.model import Request
+from lipcheck.graph import StoredLayer
+from lipcheck.ops.assembly import require_size
+
 _VECTORS = ("weight", "bias", "running_mean", "running_var")
-_UNKNOWN = "its name and shape do not tell how the model uses it. Name the model's code with --arch."
+_UNKNOWN = (
+    "its name and shape do not tell how the model uses it. Name the model's code with --arch, or if it "
+    "multiplies nothing, leave it out with --table."
+)
 
 
 @dataclass(frozen=True)
@@ -39,100 +49,82 @@ class Weights:
     state_dicts: tuple[str, ...]
     unlisted: tuple[str, ...]
     """Matrices that are no layers: position tables, masks, class tokens."""
-    outside: tuple[str, ...]
-    """Matrices in no state dict, other than an optimiser's."""
+    declared: Collection[str]
+    """The tensors that --table names."""
+    undecided: tuple[str, ...]
+    """Matrices that may be tables, and count as dense layers."""
 
 
-def weights_of(groups: Mapping[str, StateDict], *, any_name: bool = False, ordered: bool = True) -> Weights:
+def weights_of(
+    file: Mapping[str, StateDict],
+    request: Request,
+    *,
+    any_name: bool = False,
+    ordered: bool = True,
+    rows_listed: Collection[int] = (),
+) -> Weights:
     """With `any_name`, the format has no conventions, and every matrix but a bias is a dense layer.
 
-    `ordered` says that the file keeps the order of its tensors.
+    `ordered` says that the file keeps the order of its tensors, and `rows_listed` are the sizes of tables
+    that its config gives.
     """
-    state_dicts = dict(groups) if any_name else _state_dicts(groups)
-    merged = {
-        f"{place}.{key}" if len(state_dicts) > 1 and place else key: stored
-        for place, state in state_dicts.items()
-        for key, stored in state.items()
-    }
-    if len(merged) < sum(map(len, state_dicts.values())):
-        raise ModelError(
-            "Two tensors in the file have the same full name. Save the model's state dict alone."
-        )
-    if len(merged) > MOST_NODES:
-        raise ModelError(f"The file holds more than the limit of {MOST_NODES:,} tensors. Check a part of it.")
-    _require_float_model(groups)
-    tensors = effective_tensors(merged)
-    ops = _operators(tensors, any_name=any_name)
-    oriented = orientations([key for key, op in ops.items() if op == "linear"], tensors, ordered=ordered)
-    layers = _layers(tensors, ops, oriented)
+    groups = chosen(file, request.weights)
+    state_dicts = dict(groups) if any_name else state_dicts_in(groups)
+    inside, outside = merged(state_dicts, groups)
+    require_floats(groups)
+    stored = inside | outside
+    tensors = effective_tensors(stored)
+    declared = declared_tables(tensors, request.table or ())
+    if narrow := list(filter(is_float8, stored.values())):
+        named = {stored[key].address for key in declared if key in stored}
+        require_no_scale(narrow, file, named | of_plain_layers(file))
+    rest = {key: tensor for key, tensor in tensors.items() if key not in declared}
+    ops, bare = _operators(rest, outside, any_name=any_name)
+    doubtful = [key for key, op in ops.items() if op == "linear" and is_named_as_table(key, tensors)]
+    tables = list(shown_tables(doubtful, ops, tensors, request.side, ordered, rows_listed))
+    tables += [key for key in declared if leaf_of(key) == "weight" and len(tensors[key].shape) == 2]
+    ops |= dict.fromkeys(tables, "embedding")
+    dense = [key for key, op in ops.items() if op == "linear"]
+    oriented = orientations(dense, tensors, ordered=ordered, side=request.side)
+    # A matrix that lies in no state dict is part of no module.
+    owned = {key: tensor for key, tensor in rest.items() if key not in outside}
+    in_the_way = obstacles({key for key, op in ops.items() if op != "embedding"}, owned)
+    in_the_way |= _unnamed_scales(dense, rest, request)
+    oriented |= {key: Orientation(False, False) for key in bare}
+    ops |= dict.fromkeys(bare, "linear")
+    listed = {key: tensor for key, tensor in tensors.items() if key in rest or key in ops}
+    layers = _layers(listed, ops, oriented, in_the_way, request.padding)
     unlisted = [
         key
-        for key, tensor in tensors.items()
+        for key, tensor in rest.items()
         if key not in layers and long_axes(tensor.shape) > 1
         if tensor.dtype.is_floating_point or tensor.dtype.is_complex
     ]
-    read = {stored.address for stored in merged.values()}
-    outside = [
-        f"{place}.{key}".lstrip(".")
-        for place, state in groups.items()
-        for key, stored in state.items()
-        if stored.address not in read and long_axes(stored.shape) > 1 and not re.search(r"state\.\d+$", place)
-    ]
-    return Weights(tensors, layers, oriented, tuple(state_dicts), tuple(unlisted), tuple(outside))
+    undecided = [key for key in layers if key in bare or (key in doubtful and key not in tables)]
+    return Weights(tensors, layers, oriented, tuple(state_dicts), tuple(unlisted), declared, tuple(undecided))
 
 
-def _state_dicts(groups: Mapping[str, StateDict]) -> dict[str, StateDict]:
-    """Each once, however often the file holds it."""
-    models: dict[Hashable, tuple[str, StateDict]] = {}
-    for place, state in groups.items():
-        inside_a_layer = "weight" in groups.get(place.rpartition(".")[0], ())
-        if inside_a_layer or any(_is_weight(key, len(stored.shape)) for key, stored in state.items()):
-            addresses = tuple(stored.address for stored in state.values())
-            models.setdefault(addresses, (place, without_wrappers(state)))
-    return dict(models.values())
-
-
-def _is_weight(key: str, rank: int) -> bool:
-    leaf = leaf_of(key)
-    is_named = leaf != key or leaf == "kernel" or bool(MATRIX.fullmatch(leaf) or ADAPTER.search(leaf))
-    return leaf.startswith(("weight", "original")) or (rank > 1 and is_named)
-
-
-def _require_float_model(groups: Mapping[str, StateDict]) -> None:
-    """Scales and zero points are laid out in too many ways to guess."""
-    for state in groups.values():
-        for key, stored in state.items():
-            whole = len(stored.shape) > 1 and not stored.dtype.is_floating_point
-            if (whole and MATRIX.fullmatch(leaf_of(key))) or _QUANTISED.fullmatch(leaf_of(key)):
-                raise ModelError(
-                    f"'{key}' ({stored.dtype}) belongs to a quantised, integer or complex layer, which "
-                    "lipcheck cannot measure. Use the model's real floating-point weights."
-                )
-
-
-def _operators(tensors: Mapping[str, Effective], *, any_name: bool) -> dict[str, str]:
+def _operators(
+    tensors: Mapping[str, Effective], outside: Collection[str], *, any_name: bool
+) -> tuple[dict[str, str], list[str]]:
+    """The operator of each tensor that is named as a weight, and the other matrices that count as dense."""
     biases = {bias_of(key, tensors) for key in tensors}
-    ops = {key: op for key in tensors if key not in biases and (op := _operator(key, tensors, any_name))}
-    tables = [key for key, op in ops.items() if op == "linear" and _is_named_as_table(key, tensors)]
-    others = [tensors[key].shape for key in ops.keys() - tables]
-    for key in tables:
-        # A vague name needs the layout of nn.Embedding too, and a shape that no dense layer would have.
-        is_laid_out_as_table = leaf_of(key) == "weight" and not _fits_as_dense(tensors[key].shape, others)
-        if is_laid_out_as_table or _OF_TOKENS.search(_name_of(key)):
-            ops[key] = "embedding"
-    return ops
+    keys = [key for key in tensors if key not in biases]
+    ops = {key: op for key in keys if (op := _operator(key, tensors, any_name))}
+    return ops, [key for key in keys if key not in ops and may_be_table(key, tensors, key in outside)]
 
 
-def _fits_as_dense(shape: Shape, others: Sequence[Shape]) -> bool:
-    """Whether it feeds one of these layers, or takes an output that they leave over, as a last layer does."""
-    rows, width = shape
-    taken = [other[1] for other in others]
-    if rows in taken and (rows == width or width not in taken):
-        return True
-    if sum(other[0] == width for other in others) > taken.count(width):
-        return True
-    channels = [other[0] for other in others if other[2:] and 1 < other[0] < width]
-    return width not in taken and any(width == n * math.isqrt(width // n) ** 2 for n in channels)
+def _unnamed_scales(
+    keys: Collection[str], tensors: Mapping[str, Effective], request: Request
+) -> dict[str, str]:
+    """The vector after an unnamed matrix may be a scale. Up to 1, reading it as the bias is the worse."""
+    if request.side or request.arch not in (None, "chain"):
+        return {}
+    return {
+        key: f"the unnamed vector {bias} may be a scale. If it is the bias, give --side Wx or --side xW."
+        for key in filter(UNNAMED.fullmatch, keys)
+        if (bias := bias_of(key, tensors)) and tensors[bias].double().abs().max() > 1
+    }
 
 
 def _operator(key: str, tensors: Mapping[str, Effective], any_name: bool) -> str | None:
@@ -152,22 +144,15 @@ def _operator(key: str, tensors: Mapping[str, Effective], any_name: bool) -> str
     return "linear" if is_matrix else None
 
 
-def _name_of(key: str) -> str:
-    parts = [part.lower() for part in key.split(".") if not part.isdigit() and part != "weight"]
-    return parts[-1] if parts else ""
-
-
-def _is_named_as_table(key: str, tensors: Mapping[str, Effective]) -> bool:
-    name = _name_of(key)
-    return bool(not bias_of(key, tensors) and _TABLE.search(name) and not _NOT_A_TABLE.search(name))
-
-
 def _layers(
-    tensors: Mapping[str, Effective], ops: Mapping[str, str], oriented: Mapping[str, Orientation]
+    tensors: Mapping[str, Effective],
+    ops: Mapping[str, str],
+    oriented: Mapping[str, Orientation],
+    in_the_way: Mapping[str, str],
+    padding: str | None,
 ) -> dict[str, StoredLayer]:
     canonical: dict[object, str] = {}
     names = {key: canonical.setdefault(tensor.lever or key, key) for key, tensor in tensors.items()}
-    in_the_way = obstacles({key for key, op in ops.items() if op != "embedding"}, tensors)
     layers = {}
     for key, weight in tensors.items():
         name, flip = key.removesuffix(".weight"), key in oriented and oriented[key].flipped
@@ -179,10 +164,11 @@ def _layers(
                 op=ops[key],
                 shape=weight.shape[::-1] if flip else weight.shape,
                 read=_reader(key, weight, flip),
+                geometry=worst_geometry(ops[key], weight.shape, padding),
                 sources=tuple(names[each] for each in own if each),
                 error=weight.error(),
                 obstacle=in_the_way.get(key),
-                oriented=key not in oriented or oriented[key].by != "guess",
+                oriented=oriented[key].known if key in oriented else ops[key] == "embedding",
             )
         elif may_be_layer(key, tensors):
             layers[key] = StoredLayer(

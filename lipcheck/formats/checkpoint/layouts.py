@@ -21,6 +21,7 @@ COMPUTED_ERROR = 1e-7
 """At least the relative error in the norm of a weight that is put together here, in float64."""
 
 _POWER_STEPS = 20
+_ALIGNED = 0.9
 _MAIN_PART = re.compile(
     r"(?P<owner>(?:.*\.)?)parametrizations\.(?P<leaf>\w+)\.original0?|(?P<name>.+)_(?P<suffix>orig|bar|g)"
 )
@@ -185,7 +186,12 @@ def _spectral_norm(name: str, original: Effective, u: Effective, v: Effective) -
 
     def readings() -> list[int]:
         usual = [axis for axis in axes if axis < 2] or axes
-        return possible_axes(original.double(), u.double(), v.double(), usual) if usual[1:] else usual
+        if not usual[1:]:
+            return usual
+        weight, left, right = original.double(), u.double(), v.double()
+        # A matrix's default is axis 0. Vectors that do not show it leave both open, as for a kernel.
+        is_open = weight.dim() == 2 and torch.cosine_similarity(left, weight @ right, 0).abs() < _ALIGNED
+        return possible_axes(weight[..., None] if is_open else weight, left, right, usual)
 
     def reciprocals(weight: Tensor) -> list[float]:
         """1 / (u' W v) for each reading."""

@@ -22,9 +22,6 @@ LOADED = (
 """In the order in which the loaders look. A variant has its name before the last extension."""
 READABLE = re.compile(r".*\.(safetensors|bin|pt|pth|th|ckpt|index\.(\w+\.)?json)")
 _EXPORTED = re.compile(r".*\.(onnx(\.data|_data)?|h5|keras|msgpack|ot|gguf|tflite|pb|mlmodel|npz|nemo)")
-_SCORES_TOKENS = re.compile(
-    r"LMHead|For\w*LM|DoubleHeads|Generation|PreTraining|MTModel|Seq2Seq|To(Text|Seq)"
-)
 _TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state\w*)\.\w+")
 
 
@@ -57,13 +54,17 @@ def require_read(folder: Path, parts: Collection[str], read: Collection[str]) ->
             )
 
 
-def config_with_head(folder: Path, part: str) -> dict[str, Any]:
-    """The part's config.json, if its loader builds a model that scores every token. Else empty."""
-    config = _json_in(folder / part, "config.json", dict)
-    # sentence-transformers pools the base model's states, whichever class the config names.
+def configs_of(folder: Path, parts: Collection[str]) -> dict[str, dict[str, Any]]:
+    """The config.json of each part, empty where there is none."""
+    # sentence-transformers pools the base model's states, so it has no head, whatever the config says.
     modules = [each for each in _json_in(folder, "modules.json", list) if isinstance(each, dict)]
     is_pooled = any(str(each.get("type")).endswith(".Pooling") for each in modules)
-    return config if _SCORES_TOKENS.search(str(config.get("architectures"))) and not is_pooled else {}
+    configs = {part: _json_in(folder / part, "config.json", dict) for part in parts}
+    return {part: _untied(config) if is_pooled else config for part, config in configs.items()}
+
+
+def _untied(config: dict[str, Any]) -> dict[str, Any]:
+    return {name: each for name, each in config.items() if type(each) is int} | {"tie_word_embeddings": False}
 
 
 def _json_in(folder: Path, name: str, kind: type) -> Any:

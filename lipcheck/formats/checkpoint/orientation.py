@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from lipcheck.formats.checkpoint.layouts import Effective
 from lipcheck.formats.checkpoint.naming import bias_of, family_of, leaf_of
@@ -15,7 +15,8 @@ _GPT_MATRIX = re.compile(r"(.*\.)?(c_attn|q_attn|c_proj|c_fc)\.weight")
 class Orientation(NamedTuple):
     flipped: bool
     """Stored as (in, out)."""
-    by: Literal["shapes", "convention", "guess"]
+    known: bool
+    """Whether the shapes show it, or the user said so. If not, both sides count."""
 
 
 def flipped_by_bias(key: str, tensors: Mapping[str, Effective]) -> bool | None:
@@ -32,9 +33,9 @@ def follow_each_other(shapes: Sequence[Shape]) -> bool:
 
 
 def orientations(
-    keys: Sequence[str], tensors: Mapping[str, Effective], *, ordered: bool
+    keys: Sequence[str], tensors: Mapping[str, Effective], *, ordered: bool, side: str | None
 ) -> dict[str, Orientation]:
-    """A matrix that does not show its own goes by the others of its kind in the file."""
+    """A matrix whose bias does not show its own goes by `side`, or by the others of its kind in the file."""
     kinds: dict[object, list[str]] = {}
     for key in keys:
         kinds.setdefault((bool(_GPT_MATRIX.fullmatch(key)), leaf_of(key) == "weight"), []).append(key)
@@ -42,18 +43,18 @@ def orientations(
     for kind in kinds.values():
         own = {key: flipped for key in kind if (flipped := flipped_by_bias(key, tensors)) is not None}
         common = _common(kind, set(own.values()), [tensors[key].shape for key in kind], ordered)
-        found |= {key: Orientation(own[key], "shapes") if key in own else common for key in kind}
+        common = Orientation(side == "xW", True) if side else common
+        found |= {key: Orientation(own[key], True) if key in own else common for key in kind}
     return found
 
 
 def _common(keys: Sequence[str], shown: set[bool], shapes: Sequence[Shape], ordered: bool) -> Orientation:
     if shown:
-        return Orientation(all(shown), "shapes" if len(shown) == 1 else "guess")
+        return Orientation(all(shown), len(shown) == 1)
     upright, flipped = follow_each_other(shapes), follow_each_other([shape[::-1] for shape in shapes])
     as_in_torch = all("weight" in leaf_of(key) and not _GPT_MATRIX.fullmatch(key) for key in keys)
     if upright != flipped and not ordered and len(set(map(family_of, keys))) > 1:
         # The names are merely sorted, and the reverse order fits the other reading.
-        return Orientation(flipped and not as_in_torch, "convention" if as_in_torch and upright else "guess")
-    if upright != flipped:
-        return Orientation(flipped, "guess" if flipped and as_in_torch else "shapes")
-    return Orientation(False, "convention" if as_in_torch else "guess")
+        return Orientation(flipped and not as_in_torch, False)
+    # In torch's layout, shapes that follow each other only when flipped may be stored last to first.
+    return Orientation(flipped and not upright, upright != flipped and not (flipped and as_in_torch))

@@ -63,7 +63,8 @@ class SafetensorsFile:
             raise ValueError(f"it is past the limit of {MOST_NODES:,} tensors")
         # The format keeps no order.
         names = sorted(header.keys() - {"__metadata__"}, key=lambda name: (natural_order(name), name))
-        tensors = {name: self._entry(name, header[name], 8 + length) for name in names}
+        annotated = bool(set(header.get("__metadata__") or ()) - {"format"})
+        tensors = {name: self._entry(name, header[name], 8 + length, annotated) for name in names}
         position = 8 + length
         for start, end in sorted(self._spans.values()):
             if start != position:
@@ -73,7 +74,7 @@ class SafetensorsFile:
             raise ValueError(f"its header declares {position:,} bytes, and it has {size:,}")
         return tensors
 
-    def _entry(self, name: str, entry: Any, data_start: int) -> Stored:
+    def _entry(self, name: str, entry: Any, data_start: int, annotated: bool) -> Stored:
         if entry["dtype"] not in _DTYPES:
             raise ModelError(
                 f"'{name}' in {self.path} has the dtype {entry['dtype']}, which lipcheck cannot read. "
@@ -84,7 +85,7 @@ class SafetensorsFile:
         if not counts or len(shape) > 64 or end - start != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"the shape of '{name}' does not match its bytes")
         self._spans[name] = data_start + start, data_start + end
-        return Stored(name, name, shape, dtype, partial(self._read, name))
+        return Stored(name, name, shape, dtype, partial(self._read, name), annotated=annotated)
 
     def _read(self, name: str) -> Tensor:
         stored, (start, end) = self._tensors[name], self._spans[name]

@@ -27,6 +27,8 @@ class Stored:
     read: Callable[[], Tensor]
     memory_order: tuple[int, ...] = ()
     """Its axes from the slowest to the fastest, where it may be a transposed view of another tensor."""
+    annotated: bool = False
+    """Whether its file holds more than tensors, such as numbers or metadata."""
 
     def as_addressed(self, value: Tensor) -> Tensor:
         """A value of this shape, arranged alike for every tensor that has this address."""
@@ -58,13 +60,14 @@ def some(keys: Sequence[str]) -> str:
     return ", ".join(keys[:3]) + f" and {len(keys) - 3} more" * (len(keys) > 3)
 
 
-def in_memory(groups: Mapping[str, Mapping[str, Tensor]]) -> dict[str, StateDict]:
+def in_memory(groups: Mapping[str, Mapping[str, Tensor]], *, annotated: bool = False) -> dict[str, StateDict]:
     """An address is the first (group, key) that shows the same memory, so it survives loading again."""
     addresses: dict[Hashable, Hashable] = {}
 
     def stored(group: str, key: str, tensor: Tensor) -> Stored:
         address = addresses.setdefault(_memory(tensor), (group, key))
-        return Stored(key, address, tuple(tensor.shape), tensor.dtype, tensor.detach, _memory_order(tensor))
+        order = _memory_order(tensor)
+        return Stored(key, address, tuple(tensor.shape), tensor.dtype, tensor.detach, order, annotated)
 
     return {
         group: {key: stored(group, key, tensor) for key, tensor in tensors.items()}

@@ -1,60 +1,76 @@
-"""Whether a matrix whose name suggests a table or a mask has more than a vague name to show for it."""
+"""Tells tables, whose rows are looked up, from dense layers. A name alone never does."""
 
 import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
 
-import torch
-from torch import Tensor
-
-from lipcheck.errors import ModelError
+from lipcheck.errors import SettingError
+from lipcheck.formats.checkpoint.accounting import is_additive, is_named_as_mask, may_be_layer
 from lipcheck.formats.checkpoint.layouts import Effective
-from lipcheck.formats.checkpoint.naming import words_of
+from lipcheck.formats.checkpoint.naming import bias_of, is_bias, leaf_of
+from lipcheck.formats.checkpoint.orientation import orientations
+from lipcheck.formats.checkpoint.store import some
 
-POSITIONS = re.compile(r"(abs|rel)?pos(itions?|itional|emb\w*|enc\w*)?|pe|rope|rotary|alibi")
-MASK = re.compile(r"\w*masks?|tril|triu|causal")
-_NAMES_ITS_ROWS = re.compile(
-    r"(.* )?(tok|tokens?|words?|vocab|cls|class|latents|queries)( .*)?|(.* )?(temporal|spatial|row|col) emb.*"
-    r"|((.* )?(rel|relative|attn|attention) )?bias(es)?( table)?"
+_TABLE = re.compile(
+    r"(^|_)emb|embed|^(wte|wpe|shared|lut|lookup|relative_attention_bias|w_pos|\w+_(tokens?|table))$"
 )
-_MAY_BE_APPLIED = {"w", "mat", "matrix", "to", "freq", "freqs"}
-_SINUSOIDS = {"cos", "sin", "cis"}
-_ROUNDING = 1e-2
+_NOT_A_TABLE = re.compile(r"proj|out|head|linear|fc|dense|mlp|(^|_)to_|emb\w*2[a-z]|mapping|unemb")
 
 
-def could_be_dense(key: str, tensor: Effective) -> bool:
-    """It has the two axes of a dense layer, and neither its name nor its entries show what else it is."""
-    if len(tensor.shape) != 2:
+def declared_tables(tensors: Mapping[str, Effective], globs: Iterable[str]) -> set[str]:
+    """The keys that --table names, with or without their `.weight`."""
+    declared = set()
+    for glob in globs:
+        names = ((key, name) for key in tensors for name in (key, key.removesuffix(".weight")))
+        if not (found := {key for key, name in names if name == glob or fnmatchcase(name, glob)}):
+            matrices = [key for key, tensor in tensors.items() if tensor.shape[1:]]
+            raise SettingError(f"--table {glob} matches no tensor. The file has {some(matrices)}.", "table")
+        declared |= found
+    return declared
+
+
+def is_named_as_table(key: str, tensors: Mapping[str, Effective]) -> bool:
+    parts = [part.lower() for part in key.split(".") if not part.isdigit() and part != "weight"]
+    name = parts[-1] if parts else ""
+    return bool(not bias_of(key, tensors) and _TABLE.search(name) and not _NOT_A_TABLE.search(name))
+
+
+def may_be_table(key: str, tensors: Mapping[str, Effective], is_outside: bool) -> bool:
+    """For a matrix under no weight's name: whether at worst it is a dense layer, on either side."""
+    tensor = tensors[key]
+    if len(tensor.shape) != 2 or tensor.size < 2 or not tensor.dtype.is_floating_point:
         return False
-    *owners, leaf = map(words_of, key.split("."))
-    # In `rel_pos_w`, the last letter is the width.
-    if _MAY_BE_APPLIED.isdisjoint(leaf[:-1] if leaf[-1:] == ["w"] else leaf):
-        of_positions = any(map(POSITIONS.fullmatch, leaf + (owners[-1] if owners else [])))
-        if of_positions or _NAMES_ITS_ROWS.fullmatch(" ".join(leaf)):
-            return False
-    named_as_mask = any(map(MASK.fullmatch, leaf))
-    if tensor.read is None:
-        return not named_as_mask
-    try:
-        entries = tensor.read()
-    except ModelError:  # Of all these, only a mask may hold infinities.
-        return not named_as_mask
-    if named_as_mask or "bias" in leaf:
-        return not _is_mask(entries)
-    if not _SINUSOIDS.isdisjoint(leaf):
-        return bool(entries.abs().max() > 1 + _ROUNDING)
-    return not (_is_evenly_spaced(entries) or _is_evenly_spaced(entries.T))
+    if not may_be_layer(key, tensors):
+        return 1 in tensor.shape and not (is_bias(key) or is_named_as_mask(key))
+    return is_outside or is_additive(key, tensor) or is_named_as_mask(key)
 
 
-def _is_mask(entries: Tensor) -> bool:
-    """Zeros and ones to multiply by, or zeros and one negative number to add."""
-    if entries.is_complex():
-        return False
-    rest = entries[entries != 0].double()
-    return bool((rest == 1).all() or (rest.max() == rest.min() < 0 and not entries.diagonal().any()))
+def shown_tables(
+    named: Collection[str],
+    ops: Mapping[str, str],
+    tensors: Mapping[str, Effective],
+    side: str | None,
+    ordered: bool,
+    rows_listed: Collection[int],
+) -> Iterator[str]:
+    """Those of the matrices `named` as tables that the file shows to be tables.
 
-
-def _is_evenly_spaced(entries: Tensor) -> bool:
-    """Each row is one step on from the last, as in a grid or in the angles of rotary positions."""
-    if len(entries) < 3 or entries.is_complex():
-        return False
-    steps = entries.double().diff(dim=0)
-    return bool(steps[0].all()) and torch.allclose(steps, steps[0], rtol=_ROUNDING, atol=0)
+    Either a config lists the count of rows, or a layer takes those rows while, as a dense layer or a tied
+    head, the matrix could neither feed a layer nor follow one.
+    """
+    dense = [key for key, op in ops.items() if op == "linear" and key not in named]
+    # Among layers stored as (in, out), a first dense layer has the very shape of a table.
+    flipped = any(each.flipped for each in orientations(dense, tensors, ordered=ordered, side=side).values())
+    layers = [
+        (place, *(tensors[key].shape[1::-1] if "transpose" in op else tensors[key].shape[:2]))
+        for place, (key, op) in enumerate(ops.items())
+        if key not in named and not flipped
+    ]
+    for own, key in enumerate(ops):
+        if key in named and leaf_of(key) == "weight":
+            rows, width = tensors[key].shape
+            is_read = any(taken % width == 0 for *_, taken in layers)
+            feeds = any(taken % rows == 0 for *_, taken in layers)
+            follows = any(width % given == 0 for place, given, _ in layers if place < own or not ordered)
+            if rows in rows_listed or (is_read and not feeds and not follows):
+                yield key

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lipcheck.errors import RewriteError
 from lipcheck.files import sha256_of
-from lipcheck.formats.checkpoint.naming import MATRIX, leaf_of
+from lipcheck.formats.checkpoint.naming import MATRIX
 from lipcheck.formats.checkpoint.pickles.unpickle import Unpickled, unpickle
 from lipcheck.formats.checkpoint.scaling import scale_in_place, scale_module
 from lipcheck.formats.checkpoint.store import Edits, in_memory
@@ -28,8 +28,13 @@ class TorchFile:
 
     def __init__(self, path: Path, kind: Format, *, trust: bool) -> None:
         self.path, self.kind, self.trust = path, kind, trust
-        self.modules, tensors = _contents(self._load(whole=False).payload, path)
-        self.groups = in_memory(tensors)
+        payload = self._load(whole=False).payload
+        self.modules, tensors = _contents(payload, path)
+        values = (
+            each for _, item in _containers(payload) if isinstance(item, Mapping) for each in item.values()
+        )
+        annotated = not all(isinstance(each, Tensor | Mapping) for each in values)
+        self.groups = in_memory(tensors, annotated=annotated)
 
     def sha256(self) -> str:
         return sha256_of(self.path)
@@ -117,10 +122,10 @@ def _contents(payload: Any, path: Path) -> tuple[dict[str, nn.Module], dict[str,
 
 
 def _tensors_in(mapping: Mapping[Any, Any]) -> dict[str, Tensor]:
-    """Arrays and lists count under a weight's name, and beside one, a number under a layer's name does."""
+    """With the matrices in lists. Arrays count under a weight's name, and so do numbers beside a weight."""
     named = {key: value for key, value in mapping.items() if isinstance(key, str)}
     for key, value in list(named.items()):
-        if isinstance(value, list | tuple) and MATRIX.fullmatch(leaf_of(key)):
+        if isinstance(value, list | tuple):
             named |= {f"{key}.{n}": each for n, each in enumerate(value) if getattr(each, "ndim", 0) > 1}
     weights = {key for key, value in named.items() if isinstance(value, Tensor) or _is_matrix(key, value)}
     return {

@@ -13,7 +13,8 @@ from lipcheck.formats.checkpoint.chain import chain_graph, chain_notices
 from lipcheck.formats.checkpoint.dense_network import Link, Step, input_of, links_of, step_named_by, through
 from lipcheck.formats.checkpoint.layers import Weights
 from lipcheck.formats.checkpoint.layouts import Effective
-from lipcheck.formats.checkpoint.naming import UNNAMED, bias_of, each_family
+from lipcheck.formats.checkpoint.naming import each_family
+from lipcheck.formats.checkpoint.padding import padding_assumption
 from lipcheck.formats.checkpoint.scaling import edits_for, stored_among
 from lipcheck.formats.checkpoint.store import Store, some
 from lipcheck.formats.model import Model, Request
@@ -21,6 +22,7 @@ from lipcheck.formats.runnable import GraphModule
 from lipcheck.graph import Graph
 from lipcheck.ops import Builder, Operand
 from lipcheck.ops.shifted import refuse_to_run
+from lipcheck.ops.undecided import WHICH_SIDE
 from lipcheck.report import Source
 
 Around = Callable[[Builder, Operand, Callable[[Operand], Operand]], Operand]
@@ -38,7 +40,7 @@ def from_weights(
     around: Around = lambda _builder, x, layers: layers(x),
 ) -> Model:
     """`ordered` says that the file keeps its layers' order, and `steps` what it says follows each."""
-    if all(layer.op == "unknown" for layer in weights.layers.values()):
+    if not weights.state_dicts or all(layer.op == "unknown" for layer in weights.layers.values()):
         raise no_layers(source.path)
     if request.module or request.fix or request.example_inputs is not None:
         raise UsageError(
@@ -55,24 +57,25 @@ def from_weights(
     model = Model(
         source=source,
         graph=None,
-        assumptions=(*eval_mode_only(weights.tensors), *_unnamed_biases(weights)),
-        notices=_notices(weights),
+        assumptions=(*eval_mode_only(weights.tensors), *_assumptions(weights, request)),
+        notices=_notices(weights, request),
         request=request,
         make_module=make_module,
         write=lambda changes, destination: store.write(edits_for(changes, weights.tensors), destination),
         stored=partial(stored_among, weights.tensors),
     )
     if request.arch == "chain":
-        graph = chain_graph(weights, request, ordered=ordered)
+        graph = chain_graph(weights, request)
         return replace(model, graph=graph, notices=(*model.notices, *chain_notices(weights)))
     if request.arch or steps is not None:
         graph, links = _dense_graph(weights, request, ordered, steps, around)
-        return replace(model, graph=graph, make_module=partial(_module, graph, links))
+        side = f"The bound is a product of norms, and the network cannot run. {WHICH_SIDE}"
+        notices = model.notices + (side,) * any(link.either_side for link in links)
+        return replace(model, graph=graph, notices=notices, make_module=partial(_module, graph, links))
     unused = "The file holds only weights, so the input shape counts only together with --arch."
     return replace(
         model,
         layers=tuple(weights.layers.values()),
-        assumptions=(*model.assumptions, *_read_from_names(weights)),
         notices=model.notices + (unused,) * bool(request.input_shapes),
     )
 
@@ -81,18 +84,20 @@ def _dense_graph(
     weights: Weights, request: Request, ordered: bool, steps: Sequence[Step] | None, around: Around
 ) -> tuple[Graph, list[Link]]:
     builder = Builder()
+    links = links_of(weights, request, ordered=ordered)
     if steps is None:
         builder.assume(
             f"By --arch {request.arch}, the user's word: the stored layers run once each, in order, with "
             "that activation between each two and nothing else."
         )
-        steps = [step_named_by(str(request.arch))] * (len(weights.layers) - 1) + [None]
-    links = links_of(weights, request, builder, ordered=ordered)
+        steps = [step_named_by(str(request.arch))] * (len(links) - 1) + [None]
     layers = partial(through, builder, links=links, steps=steps)
     return builder.finish([around(builder, input_of(builder, links, request), layers)]), links
 
 
 def _module(graph: Graph, links: Sequence[Link]) -> nn.Module:
+    if any(link.either_side for link in links):
+        raise ModelError(WHICH_SIDE)
     return GraphModule(graph) if all(link.bias for link in links) else refuse_to_run()
 
 
@@ -112,43 +117,30 @@ def eval_mode_only(tensors: Mapping[str, Effective]) -> tuple[str, ...]:
     )
 
 
-def _unnamed_biases(weights: Weights) -> tuple[str, ...]:
-    biases = [
-        bias for key in filter(UNNAMED.fullmatch, weights.layers) if (bias := bias_of(key, weights.tensors))
-    ]
-    return (
-        f"Each unnamed vector is the bias of the matrix before it, and no scale: {', '.join(biases)}. "
-        "Save the arrays as w1, b1 and so on to say so.",
-    ) * bool(biases)
-
-
-def _read_from_names(weights: Weights) -> tuple[str, ...]:
-    layers = weights.layers.values()
-    tables = [layer.name for layer in layers if layer.kind == "embedding"]
+def _assumptions(weights: Weights, request: Request) -> tuple[str, ...]:
+    layers = weights.layers.items()
+    tables = [each.name for key, each in layers if each.kind == "embedding" and key not in weights.declared]
+    declared = [key for key in weights.tensors if key in weights.declared]
     assumptions = {
-        "Convolutions pad with zeros, and are bounded for every input size.": any(
-            layer.op.startswith("conv") for layer in layers
-        ),
-        "Embedding tables are told by their names, and are kept out of the product: "
-        f"{each_family(tables)}.": tables,
-        "These are taken for tables, masks or gains by their names, and so for no layers: "
-        f"{each_family(weights.unlisted)}.": weights.unlisted,
-        "A `weight` is read as (out, in), unless the shapes in the file show otherwise.": any(
-            each.by == "convention" for each in weights.orientations.values()
-        ),
-        "A kernel under spectral_norm is unfolded along the axis that u and v fit, or else along both.": any(
-            tensor.power < 0 and tensor.shape[2:] and tensor.shape[0] == tensor.shape[1]
-            for tensor in weights.tensors.values()
-        ),
+        padding_assumption(request.padding): any(each.op.startswith("conv") for _, each in layers),
+        f"By --table, the user's word, these multiply nothing: {each_family(declared)}.": declared,
+        "These are named as tables, and the config or the other layers' shapes agree, so they are kept out "
+        f"of the product: {each_family(tables)}.": tables,
+        "These are named as masks, gains or tables to add, and their axes or entries agree, so they are no "
+        f"layers: {each_family(weights.unlisted)}.": weights.unlisted,
     }
     return tuple(assumption for assumption, applies in assumptions.items() if applies)
 
 
-def _notices(weights: Weights) -> tuple[str, ...]:
+def _notices(weights: Weights, request: Request) -> tuple[str, ...]:
+    padded = not request.padding and any(layer.geometry for layer in weights.layers.values())
+    undecided = [weights.layers[key].name for key in weights.undecided]
     notices = {
-        f"The file holds several state dicts ({', '.join(weights.state_dicts[:6])}), and the product "
-        "runs through them all. --arch measures the one that fits it.": weights.state_dicts[1:],
-        f"Left out, as tables, masks or gains of a norm: {some(weights.unlisted)}.": weights.unlisted,
-        f"Left out, as part of no state dict: {some(weights.outside)}.": weights.outside,
+        f"The file holds several state dicts ({', '.join(weights.state_dicts[:6])}), and all of them count. "
+        "Choose one with --weights.": weights.state_dicts[1:],
+        f"These may be tables, and count as dense layers: {some(undecided)}. If they multiply nothing, "
+        "name them with --table.": undecided,
+        "The file does not tell how its kernels pad, so each bound covers the worst mode, which makes it 3 "
+        "times as large for a 3x3 kernel. For torch's default, give --padding zeros.": padded,
     }
     return tuple(notice for notice, applies in notices.items() if applies)

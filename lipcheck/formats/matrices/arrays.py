@@ -12,11 +12,13 @@ from lipcheck.formats.checkpoint.scaling import changed
 from lipcheck.formats.checkpoint.store import Edits, StateDict, Stored
 
 MOST_BYTES = 2**28
+"""Of the arrays in memory, where whole numbers take eight bytes each."""
 
 
 def past_limit(path: Path) -> ModelError:
     return ModelError(
-        f"{path} holds more than the limit of {MOST_BYTES:,} bytes for its format. Use safetensors or ONNX."
+        f"{path} holds more than the limit of {MOST_BYTES:,} bytes for its format, once unpacked. "
+        "Use safetensors or ONNX."
     )
 
 
@@ -46,6 +48,5 @@ class Arrays:
         if array.dtype.kind not in "biufc" or array.itemsize > (16 if array.dtype.kind == "c" else 8):
             raise ModelError(f"'{name}' in {self.path} has the type {array.dtype}. Store it as float64.")
         typed = array.dtype.kind == "i" and array.itemsize >= 4 and np.abs(array).max(initial=0) < 2**53
-        return torch.from_numpy(
-            array.astype(np.float64 if typed else array.dtype.newbyteorder("="), order="C")
-        )
+        dtype = np.float64 if typed else array.dtype.newbyteorder("=")
+        return torch.from_numpy(np.require(array, dtype, ["C", "W", "A"]))

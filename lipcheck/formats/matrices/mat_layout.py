@@ -32,6 +32,8 @@ class Layout:
     def __init__(self, data: bytes) -> None:
         self._order = "<" if data[126:128] == b"IM" else ">"
         self._bytes_left, self._arrays_left = MOST_BYTES, MOST_NODES
+        # Doubles may be stored as bytes, which scipy widens.
+        self._entries_left = MOST_BYTES // 8
         for kind, body in self._elements(memoryview(data)[128:]):
             for variable in self._elements(self._inflated(body)) if kind == _COMPRESSED else [(kind, body)]:
                 self._check_array(variable, 0)
@@ -81,7 +83,8 @@ class Layout:
         ):
             raise ValueError("an array has no valid shape")
         count = math.prod(sizes)
-        if max(count, *sizes) > MOST_BYTES // 8 or (group == _STRUCT and count > len(body)):
+        self._entries_left -= count
+        if self._entries_left < 0 or max(sizes) > MOST_BYTES // 8 or (group == _STRUCT and count > len(body)):
             raise TooLarge
         if group == _STRUCT:
             (_, width), (_, names) = (next(parts, (0, body[:0])) for _ in range(2))

@@ -9,19 +9,23 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from lipcheck.errors import ModelError
+from lipcheck.errors import ModelError, SettingError
 from lipcheck.formats.matrices.arrays import MOST_BYTES, Arrays, past_limit
 from lipcheck.formats.text import decoded
-from lipcheck.graph import Const
+from lipcheck.graph import Box, Const
 from lipcheck.ops import Builder, Operand, activations
 
 _FIELD = re.compile(r'[^\s,;"]+')
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+_USUAL_REACH = 3.0
+"""Of a normalised input that the header sets no limit for."""
 
 
 class NNet(Arrays):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, units: str | None = None) -> None:
+        """In `normalized` units the header plays no part."""
         if path.stat().st_size > MOST_BYTES:
             raise past_limit(path)
         self._lines = _LINE.findall(decoded(path.read_bytes()))
@@ -45,13 +49,16 @@ class NNet(Arrays):
                 f"{path} is a truncated or damaged .nnet file: at line {self._place + 1}, {error}. "
                 "Download or save it again, with commas between the numbers and points inside them."
             ) from error
+        self._inputs, self._bare = sizes[0], units == "normalized"
         # As part of the last bias, the outputs' mean is rescaled with them, and the header can stay as it is.
-        mean = 0.0 if self._units is None else (self._units[0, -1] / self._units[1, -1]).item()
+        mean = 0.0 if self._bare or self._units is None else (self._units[0, -1] / self._units[1, -1]).item()
         self._added = {f"b{len(sizes) - 1}": mean}
         super().__init__(path, {name: array + self._added.get(name, 0.0) for name, array in arrays.items()})
 
     def around(self, builder: Builder, x: Operand, layers: Callable[[Operand], Operand]) -> Operand:
         """y = range * layers((clip(x) - mean) / range), each with the header's own numbers."""
+        if self._bare:
+            return layers(x)
         if self._limits is None:
             builder.assume("The file's minimums and maximums are all 0, which is read as no clipping.")
         else:
@@ -65,6 +72,38 @@ class NNet(Arrays):
         y = layers(builder.div(builder.sub(x, Const(means[:-1])), Const(ranges[:-1])))
         builder.begin("output units")
         return builder.mul(y, Const(ranges[-1]))
+
+    def require_raw(self, region: Box) -> None:
+        """Refuse a region that could be meant for the layers behind the header, as VNN-COMP's are."""
+        lo, hi = region.lo.flatten(), region.hi.flatten()
+        if not {len(lo), len(hi)} <= {1, self._inputs}:
+            return  # It fits neither reading, and is refused for its shape.
+        limits = torch.tensor([[-np.inf], [np.inf]]) if self._limits is None else self._limits
+        if ((hi < limits[0]) | (lo > limits[1])).any():
+            problem = "lies outside the limits in the header of"
+        elif self._could_be_normalized(lo, hi, limits):
+            problem = "fits both the raw and the normalized units of"
+        else:
+            return
+        raise SettingError(
+            f"The region {problem} {self.path}. Give --units normalized if it is for the layers behind the "
+            "header, as VNN-COMP's properties are, or --units raw if it is for the inputs before clipping.",
+            "units",
+        )
+
+    def _could_be_normalized(self, lo: Tensor, hi: Tensor, limits: Tensor) -> bool:
+        """Whether the box's ends are no further from the normalised limits than they are wide."""
+        if self._units is None:
+            return False
+        means, ranges = self._units[:, :-1]
+        if not means.any() and (ranges == 1).all():
+            return False
+        ends = ((limits - means) / ranges).nan_to_num(posinf=_USUAL_REACH, neginf=-_USUAL_REACH)
+        least, most = ends.aminmax(dim=0)
+        slack = (most - least).clamp(min=1)
+        box = torch.stack(torch.broadcast_tensors(lo, hi))
+        is_near = box.isinf() | ((box >= least - slack) & (box <= most + slack))
+        return bool(is_near.all() and box.isfinite().any())
 
     def save(self, replaced: Mapping[str, np.ndarray], destination: Path) -> None:
         """Comments, separators and every other number stay as they were."""

@@ -12,16 +12,18 @@ from lipcheck.errors import LipcheckError, ModelError
 from lipcheck.formats.checkpoint.naming import family_of, natural_order
 from lipcheck.formats.detect import damaged
 from lipcheck.formats.matrices.arrays import MOST_BYTES, Arrays, past_limit
+from lipcheck.ops.assembly import MOST_NODES
 
 
 class Npz(Arrays):
     def __init__(self, path: Path) -> None:
         try:
             with zipfile.ZipFile(path) as archive:
-                if sum(member.file_size for member in archive.infolist()) > MOST_BYTES:
+                members = archive.infolist()
+                if len(members) > MOST_NODES or sum(_bytes(archive, m, path) for m in members) > MOST_BYTES:
                     raise past_limit(path)
-                self._all = {m.filename[:-4]: _read(archive, m, path) for m in archive.infolist()}
-                if len(self._all) != len(archive.infolist()):
+                self._all = {member.filename[:-4]: _read(archive, member) for member in members}
+                if len(self._all) != len(members):
                     raise ValueError("two arrays have one name")
         except LipcheckError:
             raise
@@ -43,8 +45,8 @@ def _in_order(names: list[str], arrays: Mapping[str, np.ndarray]) -> list[str]:
     return names if len(families) > 1 else sorted(names, key=natural_order)
 
 
-def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> np.ndarray:
-    """numpy reserves what a header declares before it reads, so the header is checked first."""
+def _bytes(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> int:
+    """Once widened. numpy reserves what a header declares before it reads, so all are checked first."""
     with archive.open(member) as stream:
         header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
         shape, _, dtype = header(stream)
@@ -55,5 +57,9 @@ def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> np.n
             )
         if math.prod(shape) * dtype.itemsize != member.file_size - stream.tell():
             raise ValueError(f"the shape of {member.filename} does not match its bytes")
-        stream.seek(0)
+    return math.prod(shape) * max(dtype.itemsize, 4 if dtype.kind == "f" else 8)
+
+
+def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
+    with archive.open(member) as stream:
         return npy.read_array(stream, allow_pickle=False)

@@ -20,14 +20,18 @@ _NO_ACTIVATION = "The file names no activation. Give it for a proof, as in --arc
 
 
 def read_matrices(path: Path, kind: Format, request: Request) -> Model:
-    store = NNet(path) if kind == "nnet" else Npz(path) if kind == "npz" else MatFile(path)
+    store = NNet(path, request.units) if kind == "nnet" else Npz(path) if kind == "npz" else MatFile(path)
     source = Source(path=str(path), sha256=store.sha256(), format=kind)
     if request.arch and not is_chain(request.arch):
         return from_code(store, path, request, source)
-    weights = weights_of(store.groups, any_name=True)
+    # The .nnet format fixes the side.
+    reading = replace(request, side="Wx", table=None) if kind == "nnet" else request
+    weights = weights_of(store.groups, reading, any_name=True)
     if all(layer.op == "unknown" for layer in weights.layers.values()):
         raise ModelError(f"{path} holds no matrix of weights. Check that it is the model, and not its data.")
     if isinstance(store, NNet):
+        if request.input_range and not request.units:
+            store.require_raw(request.input_range)
         steps = [*[activations.RELU] * (len(weights.layers) - 1), None]
         return from_weights(store, weights, request, source, ordered=True, steps=steps, around=store.around)
     named = store.steps(len(weights.orientations)) if isinstance(store, MatFile) else None
