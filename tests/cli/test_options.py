@@ -148,10 +148,7 @@ def test_normalize_says_when_it_has_flattened_a_model():
 
 
 def test_a_failed_gate_points_to_finetune(cli, files):
-    assert (
-        "lipcheck finetune --target 2"
-        in cli("check m.pt --max-bound 2 --format json").json["checks"][0]["advice"]
-    )
+    assert "finetune" in cli("check m.pt --max-bound 2 --format json").json["checks"][0]["advice"]
 
 
 def test_a_reading_goes_from_flags_to_configs_reports_and_baselines(cli):

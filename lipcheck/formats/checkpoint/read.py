@@ -48,8 +48,7 @@ def _read_store(store: Store, path: Path, request: Request, source: Source) -> M
         from lipcheck.formats.implicit.stored import read_stored
 
         return read_stored(store, request, source)
-    is_pickled = isinstance(store, TorchFile) and not request.arch
-    if is_pickled and (place := _only_module(store, request.weights)) is not None:
+    if isinstance(store, TorchFile) and (place := _only_module(store, request)) is not None:
         folders = [path.parent, Path.cwd()] if request.trust else []
         model = _recorded(store.modules[place], request, source, folders)
         return replace(model, write=partial(store.write_module, place))
@@ -112,10 +111,12 @@ def _open(path: Path, kind: Format, *, trust: bool) -> Store:
     return SafetensorsFile(path) if kind == "safetensors" else TorchFile(path, kind, trust=trust)
 
 
-def _only_module(file: TorchFile, choice: str | None) -> str | None:
+def _only_module(file: TorchFile, request: Request) -> str | None:
     """The place of the model, unless other models' weights lie beside it. A loss function does not count."""
-    groups = chosen(file.groups, choice)
-    if (place := (choice or "").strip(".")) in file.modules:
+    if request.arch:
+        return None
+    groups = chosen(file.groups, request.weights)
+    if (place := (request.weights or "").strip(".")) in file.modules:
         return place
     models = [at for at, module in file.modules.items() if at in groups and list(module.parameters())]
     if len(models) != 1 or len(state_dicts_in(groups)) > 1:
