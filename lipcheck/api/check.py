@@ -86,7 +86,7 @@ def check(
         measured, report = early.measured, judge(early.measured.report, limits, earlier)
     report = replace(
         report,
-        checks=(*(report.checks or ()), *modules),
+        checks=(*(report.checks or ()), *modules) or None,
         assumptions=tuple(dict.fromkeys((*report.assumptions, *assumptions))),
         notices=(*report.notices, *measured.save_certificate(certificate)),
     )

@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from lipcheck.api.footprint import Footprint, default_output, require_no_clash
+from lipcheck.api.footprint import default_output
 from lipcheck.errors import ModelError, UsageError
 from lipcheck.formats.detect import detect
 from lipcheck.formats.model import Model
@@ -37,7 +37,7 @@ def destination_for(
         return None
     source = Path(model.source.path)
     if output is not None:
-        return _in_format(new_file(output, model), source, model.source.format)
+        return _in_format(Path(output).expanduser(), source, model.source.format)
     return source if in_place else default_output("finetune" if label == "finetuned" else "normalize", source)
 
 
@@ -72,13 +72,8 @@ def implicit_destination(model: Model, output: File | None) -> Path | None:
     """A .pt or .onnx file, whatever the model's format was. None for a module that is not to be saved."""
     if output is None:
         return default_output("implicit", Path(model.source.path)) if model.source.path else None
-    path = new_file(output, model)
+    path = Path(output).expanduser()
     formats = _FORMATS_OF_EXTENSION.get(path.suffix.lower(), ("pytorch",))
     if {"pytorch", "onnx"}.isdisjoint(formats) or path.suffix.lower() in (".gz", ".pt2"):
         raise UsageError(f"-o is the new model, so {path.name} would mislead. End it in .pt or .onnx.")
     return path
-
-
-def new_file(given: File, model: Model) -> Path:
-    require_no_clash([Footprint.of("normalize", model.source.path, {"output": given})])
-    return Path(given).expanduser()

@@ -35,6 +35,7 @@ def estimate(
         arch: The code for a file of weights: `pkg.mod:factory`, `file.py:factory`, `timm:NAME`,
             `torchvision:NAME`, `chain`, or a chain with its activation, such as `chain:relu`.
         trust: Allow files that can run code when they are loaded.
+        weights, table, side, padding, units: What a file leaves open, as for `load`.
         fix: Hold these inputs, by name, each at a number, an array or the array in an .npy file.
         module: Bound this submodule alone, at the shape that it gets. A region is then about its inputs.
         until: Bound the map up to this layer or tensor.
@@ -52,7 +53,7 @@ def estimate(
         tight: Optimise the network's bound, and search longer for its `lower`.
         gap: Branch until `upper <= (1 + gap) * lower`, or until a fixed count of work is done.
         timeout: End the whole run in about this many seconds, in place of that count.
-        device: Where certificates are computed. The default is CUDA where present.
+        device: Where proofs and searches run. The default is the CPU.
         seed: Seeds the searches. Every seed gives valid bounds.
 
     Raises:

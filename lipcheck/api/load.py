@@ -11,7 +11,9 @@ from lipcheck.api.settings import Settings
 from lipcheck.formats import load_model
 from lipcheck.formats.implicit import VERSION_KEY
 from lipcheck.formats.model import Model
+from lipcheck.graph.digest import digest_of
 from lipcheck.progress import track
+from lipcheck.ranks import rank_count, require_alike
 
 ModelLike = str | os.PathLike[str] | nn.Module | Model
 
@@ -52,7 +54,10 @@ def load(
 
 
 def open_model(module_or_path: ModelLike, settings: Settings) -> Model:
-    return load_model(module_or_path, settings.request)
+    model = load_model(module_or_path, settings.request)
+    if rank_count() > 1:  # The same files are not enough where a model's code imports others.
+        require_alike({"model that they have built": digest_of(model.graph)})
+    return model
 
 
 def open_parts(model: Model, names: Sequence[str]) -> Iterator[tuple[str, Model]]:

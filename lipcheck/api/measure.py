@@ -16,7 +16,7 @@ from lipcheck import interrupts
 from lipcheck.analysis import Findings, analyse, analyse_weights
 from lipcheck.api.arrays import read_npz
 from lipcheck.api.data import read_inputs
-from lipcheck.api.destinations import File, new_file
+from lipcheck.api.destinations import File
 from lipcheck.api.problem import (
     assumptions_of,
     graph_of,
@@ -100,8 +100,6 @@ def require_writable(model: Model, **outputs: File | None) -> None:
     for name, given in outputs.items():
         if given is not None and model.graph is None:
             raise needs_graph(name)
-        if given is not None:
-            new_file(given, model)
 
 
 @torch.inference_mode(False)

@@ -10,7 +10,10 @@ from typing import Any, ParamSpec, TypedDict, TypeVar
 import torch
 
 from lipcheck import deadline
+from lipcheck.api.footprint import Footprint, require_no_clash
 from lipcheck.api.settings import Settings, positive
+from lipcheck.formats.model import Model
+from lipcheck.ranks import rank
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -60,7 +63,7 @@ class SearchOptions(Options, total=False):
 def takes(options: type) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Spell out a function's `**options` in its signature, for `help`, and refuse any other keyword.
 
-    A `timeout` starts the run's clock here, before anything is read.
+    Before anything is read, a clash of paths is refused, and a `timeout` starts the run's clock.
     """
     shared = inspect.signature(Settings.of).parameters
 
@@ -71,7 +74,9 @@ def takes(options: type) -> Callable[[Callable[Arguments, Result]], Callable[Arg
 
         @wraps(function)
         def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            signature.bind(*args, **kwargs)
+            model, *_ = signature.bind(*args, **kwargs).arguments.values()
+            if rank() == 0:
+                require_no_clash([_footprint(function.__name__, model, kwargs)])
             with deadline.within(positive(kwargs.get("timeout"), "timeout")):
                 return function(*args, **kwargs)
 
@@ -79,3 +84,9 @@ def takes(options: type) -> Callable[[Callable[Arguments, Result]], Callable[Arg
         return checked
 
     return decorate
+
+
+def _footprint(command: str, model: object, options: Mapping[str, Any]) -> Footprint:
+    if isinstance(model, Model):
+        return Footprint.of(command, model.source.path, {"arch": model.request.arch, **options})
+    return Footprint.of(command, model, options)

@@ -24,16 +24,6 @@ _GENERAL = _LIMITS | _MEANING | {"norm", "tight", "gap", "timeout", "device", "s
 Leaving out a limit, or what a limit means, could pass a gate.
 """
 _NOTED_IF_UNUSED = _MEANING | {"module", "around", "within"}
-_FILES = (
-    "baseline",
-    "data",
-    "holdout",
-    "input_range",
-    "around",
-    "input_scale",
-    "output_scale",
-    "certificate",
-)
 
 
 @dataclass(frozen=True)
@@ -50,12 +40,6 @@ class Job:
 
     def place_of(self, key: Key) -> str | None:
         return self.places.get(key) or self.places.get(key[:1])
-
-    def inputs(self, apart_from: Collection[str] = ()) -> list[Path]:
-        """The files that the job reads."""
-        named = [self.options.get(name) for name in _FILES if name not in apart_from]
-        named += self.options.get("fix", {}).values()
-        return [Path(path) for path in (self.model, self.config, *named) if isinstance(path, str | Path)]
 
 
 def plain_job(model: Path | None, flags: Mapping[str, Any]) -> Job:

@@ -7,9 +7,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from torch import nn
 
 import lipcheck.cli.command
 import lipcheck.ranks
+from lipcheck.formats import load_model
+from lipcheck.formats.model import Request
+from lipcheck.graph.digest import digest_of
 
 pytestmark = pytest.mark.usefixtures("upper_only")
 
@@ -59,3 +63,12 @@ def test_what_differs_is_named(second_rank, samples, change, named):
     outcome = second_rank("estimate m.onnx --input-range box.npz --data d.npz")
     assert outcome.code == (2 if named else 0)
     assert named is None or f"differ in the {named}" in outcome.err
+
+
+def test_the_digest_of_a_graph_sees_a_constant_in_the_code():
+    def digest(gain):
+        model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.LeakyReLU(gain))
+        nn.init.eye_(model[0].weight)
+        return digest_of(load_model(model, Request()).graph)
+
+    assert digest(0.5) == digest(0.5) != digest(3.0)

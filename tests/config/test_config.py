@@ -122,7 +122,8 @@ def test_paths_are_relative_to_the_nearest_file(folder, monkeypatch):
     (folder / "a" / "b").mkdir(parents=True)
     monkeypatch.chdir("a/b")
     (job,) = plan_jobs(None, None, OPEN | {"trust": True})
-    assert [path.resolve() for path in job.inputs()] == [
+    paths = [job.model, job.config, *(job.options[name] for name in ("baseline", "data", "input_range"))]
+    assert [Path(path).resolve() for path in paths] == [
         folder / name for name in ("m.pt", "lipcheck.yaml", "b.json", "d.npz", "box.npz")
     ]
     assert job.options["arch"] == "../../code.py:build"
