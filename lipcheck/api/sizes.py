@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import islice
+from pathlib import Path
 
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lipcheck.errors import LipcheckError, SettingError
 from lipcheck.formats import load_model
+from lipcheck.formats.implicit import VERSION_KEY
 from lipcheck.formats.model import Model, Request
+from lipcheck.formats.runnable import GraphModule
+from lipcheck.formats.size_uses import SizeUse
 from lipcheck.graph import Graph, Shape
-from lipcheck.proof.sizes.readings import is_abridged
+from lipcheck.ops import Opaque
+from lipcheck.ops.assumed import Assumed
+from lipcheck.proof.problem import Problem
+from lipcheck.proof.sizes.readings import Readings, is_abridged
+from lipcheck.proof.sizes.rules import size_free_ranges
 
 Resize = Callable[[int, int], int]
 """From a spatial axis and its length to its new length."""
@@ -36,9 +44,48 @@ def at_other_sizes(model: Model) -> Iterator[Model]:
             "any_size",
         )
     smallest = islice(_readings(model, graph, _shrinkings(graph)), _MOST_SMALL)
-    for other, reading in chain(_readings(model, graph, _resizings(graph)), smallest):
-        if not is_abridged(reading, graph):
-            yield other
+    found = [*_readings(model, graph, _resizings(graph)), *smallest]
+    others = {other: reading for other, reading in found if not is_abridged(reading, graph)}
+    readings = Readings(graph, list(others.values()))
+    if len(readings.twins) == len(graph.nodes):
+        uses = _uses_of_sizes(model, [each.request for each in (model, *dict(found))])
+        if not uses:
+            yield from others
+            return
+        use = max(uses, key=lambda each: each.steers)
+        if use.steers or not _shows_an_obstacle(readings):
+            raise SettingError(
+                f"{use.place} {use.what}, so no one bound is proved for every size. Leave out --any-size, "
+                "and check each size that you use with --input-shape.",
+                "any_size",
+            )
+    # The report will name the node in the way. No --until may end before it, as that would hide the rest.
+    for other, reading in others.items():
+        yield replace(other, graph=replace(reading, names=dict.fromkeys(graph.names, ())))
+
+
+def _shows_an_obstacle(readings: Readings) -> bool:
+    problem = Problem(readings.graph, any_size=True, resized=tuple(readings.others))
+    nodes = size_free_ranges(problem).graph.nodes if readings.others else ()
+    return any(isinstance(node.op, Opaque) for node in nodes)
+
+
+def _uses_of_sizes(model: Model, requests: Sequence[Request]) -> list[SizeUse]:
+    if model.source.format == "onnx" and model.source.path:
+        from lipcheck.formats.onnx.reader import uses_of_sizes
+
+        return uses_of_sizes(Path(model.source.path), requests)
+    assert model.graph is not None
+    if any(isinstance(node.op, Assumed) for node in model.graph.nodes):
+        return []  # A chain of stored layers has no code.
+    module = model.to_module()
+    if hasattr(module, VERSION_KEY):
+        from lipcheck.formats.implicit import reading, state
+
+        return reading.uses_of_sizes(state.skeleton_of(module.state_dict(), "The model"), requests)
+    from lipcheck.formats import pytorch
+
+    return [] if isinstance(module, GraphModule) else pytorch.uses_of_sizes(module, requests)
 
 
 def _readings(model: Model, graph: Graph, resizings: Iterable[Resize]) -> Iterator[tuple[Model, Graph]]:
@@ -102,6 +149,4 @@ def size_assumption(graph: Graph, resized: tuple[Graph, ...]) -> str:
         return (
             f"The model runs at {sizes[0]} alone. The bound is for its operators and constants at any size."
         )
-    return (
-        f"The model runs the same operators with the same constants at every size, as at {'; '.join(sizes)}."
-    )
+    return f"The model was read at {'; '.join(sizes)}, and its code does nothing else at another size."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from onnx import ModelProto
@@ -13,9 +14,11 @@ from lipcheck.formats.model import Model, Request
 from lipcheck.formats.onnx.document import prepare, reporting_damage
 from lipcheck.formats.onnx.inputs import interface_of
 from lipcheck.formats.onnx.reader import read_onnx_bytes
+from lipcheck.formats.onnx.size_uses import size_uses
 from lipcheck.formats.onnx.structure import in_running_order
 from lipcheck.formats.onnx.tensors import REALS
 from lipcheck.formats.onnx.translate import Translation
+from lipcheck.formats.size_uses import SizeUse
 from lipcheck.graph import Graph, Node, Value
 from lipcheck.ops import Activation, Dense
 from lipcheck.ops.implicit import MonotoneEquilibrium
@@ -55,6 +58,12 @@ def read_skeleton(skeleton: Skeleton, request: Request, source: Source) -> Model
         raise ModelError(f"{name} leaves its input's size open. Give --input-shape.")
     # A stand-in has no recorded module, so no submodule that holds one can be chosen.
     return model if request.module is not None else replace(model, graph=_with_layers(model.graph, skeleton))
+
+
+def uses_of_sizes(skeleton: Skeleton, requests: Sequence[Request]) -> list[SizeUse]:
+    with reporting_damage("The model"):
+        document = prepare(_with_stand_ins(skeleton), None)
+        return list(size_uses(document, [_shaped(skeleton, request) for request in requests]))
 
 
 def _with_layers(graph: Graph, skeleton: Skeleton) -> Graph:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,10 +19,12 @@ from lipcheck.formats.onnx.document import Document, parse_model, prepare, repor
 from lipcheck.formats.onnx.guesses import doubted_nodes
 from lipcheck.formats.onnx.inputs import Interface, interface_of
 from lipcheck.formats.onnx.sampling import sampling_notices
+from lipcheck.formats.onnx.size_uses import size_uses
 from lipcheck.formats.onnx.storage import read_bytes
 from lipcheck.formats.onnx.translate import Doubt, Translation
 from lipcheck.formats.onnx.writer import write_changed
 from lipcheck.formats.runnable import GraphModule
+from lipcheck.formats.size_uses import SizeUse
 from lipcheck.report import Source
 
 
@@ -37,6 +40,11 @@ def read_onnx_bytes(data: bytes, request: Request, source: Source) -> Model:
     name = source.path or "The model"
     with reporting_damage(name):
         return _model(prepare(parse_model(data, name), None), request, source)
+
+
+def uses_of_sizes(path: Path, requests: Sequence[Request]) -> list[SizeUse]:
+    with reporting_damage(str(path)):
+        return list(size_uses(prepare(parse_model(read_bytes(path), str(path)), path), requests))
 
 
 def _model(document: Document, request: Request, source: Source) -> Model:

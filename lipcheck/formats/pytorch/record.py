@@ -17,8 +17,10 @@ from lipcheck.formats.pytorch.mode import differs_in_training
 from lipcheck.formats.pytorch.parts import names_of_parts, read_parts
 from lipcheck.formats.pytorch.passes import passes_of
 from lipcheck.formats.pytorch.reading import Reading, read, read_nested, settled
+from lipcheck.formats.pytorch.size_uses import size_uses
 from lipcheck.formats.pytorch.state import require_weights
 from lipcheck.formats.pytorch.stored import stored_layers
+from lipcheck.formats.size_uses import SizeUse
 from lipcheck.graph import Graph, Node, Shape
 from lipcheck.ops import Dense, Softmax
 from lipcheck.ops.base import count
@@ -59,14 +61,7 @@ def _on_the_mode(model: Model, call: Invocation | None) -> tuple[str, ...]:
 def record_parts(model: Model, names: Sequence[str]) -> dict[str, Model]:
     """Each of these submodules alone, all from the same two runs of the model."""
     module, request = model.to_module(), model.request
-    calls = _calls(module, request)
-    if calls is None:
-        guessed = _read_dense_model(module, replace(request, input_range=None))
-        if guessed is None:
-            raise UsageError(
-                "A submodule is bounded at the shape that it gets. Give the model's --input-shape."
-            )
-        calls = from_shapes(module, [(None, guessed.graph.inputs[0].shape)], request.fix)
+    calls = _shaped_calls(module, request)
     whole, (readings, parts) = settled(
         calls, lambda call: (call, read_parts(module, call, names, request.input_range))
     )
@@ -77,6 +72,26 @@ def record_parts(model: Model, names: Sequence[str]) -> dict[str, Model]:
         )
         for name, each in readings.items()
     }
+
+
+def uses_of_sizes(module: nn.Module, requests: Sequence[Request]) -> list[SizeUse]:
+    """`requests` has one for each size at which the module was read, the given one first."""
+
+    def taken(call: Invocation) -> Invocation:
+        with passes_of(module, read_nested) as passes:
+            passes.taped(call)
+        return call
+
+    return size_uses(module, [settled(_shaped_calls(module, request), taken) for request in requests])
+
+
+def _shaped_calls(module: nn.Module, request: Request) -> Iterator[Invocation]:
+    if (calls := _calls(module, request)) is not None:
+        return calls
+    guessed = _read_dense_model(module, replace(request, input_range=None))
+    if guessed is None:
+        raise UsageError("A submodule is bounded at the shape that it gets. Give the model's --input-shape.")
+    return from_shapes(module, [(None, guessed.graph.inputs[0].shape)], request.fix)
 
 
 def _calls(module: nn.Module, request: Request) -> Iterator[Invocation] | None:
