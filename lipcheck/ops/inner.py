@@ -45,7 +45,8 @@ def unknown_layer(name: str, obstacle: str, op: str = "linear") -> StoredLayer:
 
 
 def as_inner(layer: StoredLayer, **changes: Any) -> InnerLayer:
-    return InnerLayer(**{"inside": layer.name} | vars(layer) | changes)
+    fields: dict[str, Any] = {"inside": layer.name, **vars(layer), **changes}
+    return InnerLayer(**fields)
 
 
 def recurrent_layer(name: str, role: str, matrix: Const) -> InnerLayer:

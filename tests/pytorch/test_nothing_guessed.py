@@ -187,6 +187,14 @@ def test_a_mask_is_free_until_it_is_held():
             gate(model, max_bound=0.5, input_range=(-0.01, 0.01), **inputs)
 
 
+def test_a_submodule_is_not_bounded_for_the_one_mask_that_a_branch_gave_it():
+    def outer(m, x, _):
+        return m.part(x) if (x > -99).all() else m.part(x, 50 * x)
+
+    part = Code(lambda m, x, state: x.relu() if state is None else state)
+    assert not gate(Code(outer, part=part).eval(), input_shape=(1, 2), module="part", max_bound=2)
+
+
 def partly_training():
     model = nn.Sequential(nn.Identity(), nn.BatchNorm1d(2)).eval()
     model[1].train()
@@ -229,5 +237,7 @@ def test_estimate_reads_a_training_module_in_eval_mode_and_says_so(tmp_path):
     assert report.network.upper == pytest.approx(1, rel=1e-4) and "training mode" in str(report.assumptions)
     with pytest.raises(lipcheck.LipcheckError, match=r"\.eval\(\)"):
         lipcheck.verify(model, certificate=proof)
+    with pytest.raises(lipcheck.LipcheckError, match=r"\.eval\(\)"):
+        lipcheck.certify(model, data=(EYE, torch.arange(2)), radius=0.1)
     torch.save(model, tmp_path / "m.pt")
     assert lipcheck.verify(tmp_path / "m.pt", certificate=proof)

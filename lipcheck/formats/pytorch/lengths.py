@@ -77,7 +77,7 @@ class Length(torch.SymInt):
         return conversion(self.values[0])
 
     def __bool__(self) -> bool:
-        return self != 0
+        return self._compared(operator.ne, 0)
 
     def __abs__(self) -> Any:
         return -self if self < 0 else self
@@ -113,8 +113,8 @@ for _operation in (operator.neg, operator.pos, math.floor, math.ceil, math.trunc
     )
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _define(_name, Length._compared, getattr(operator, _name))
-for _operation in (int, float, operator.index, hash):
-    _define(_operation.__name__, Length._lost, _operation)
+for _name, _conversion in {"int": int, "float": float, "index": operator.index, "hash": hash}.items():
+    _define(_name, Length._lost, _conversion)  # type: ignore[arg-type]
 
 
 class Lengths(tuple):

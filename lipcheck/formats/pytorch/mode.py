@@ -27,7 +27,7 @@ def differs_in_training(module: nn.Module, call: Invocation | None) -> bool:
         tape.compared(other)[0] is not None
         or _escapes(tape) != _escapes(other)
         or len(results) != len(others)
-        or not (tape.escaped or all(map(same_tensor, results, others)))
+        or not all(map(same_tensor, results, others))
     )
 
 

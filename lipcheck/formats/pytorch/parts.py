@@ -28,7 +28,7 @@ from lipcheck.graph import Box, Graph
 
 _LEAKS = "besides what it returns, the model uses a tensor that it computes. Choose a module around both"
 _VARIES = "the model calls it differently from one run to the next"
-_UNSURE = "it is given a number after the input has left torch, so that number may depend on the input"
+_UNSURE = "it is called after the input has left torch, so its settings and masks may depend on the input"
 _AFTER_ESCAPE = (
     "The model's path depends on its input, and '{}' is bounded as it was called on the path that was taken."
 )
@@ -140,7 +140,11 @@ class _Scout:
                 f"'{entry.path}' is given a {contents.closed}, whose tensors cannot be listed. "
                 "Choose a module that takes tensors."
             )
-        if escaped and any(isinstance(leaf, int | float) for leaf in leaves(arguments)):
+        is_followed = (
+            isinstance(leaf, Tensor) and (leaf.is_floating_point() or depends(leaf))
+            for leaf in leaves(arguments)
+        )
+        if escaped and not (all(is_followed) and arguments.keys() >= set(argument_names(module, 0))):
             part.fault = _UNSURE
         suffix = f"#{len(part.distinct) + 1}" if part.distinct else ""
         varying: dict[str, Tensor] = {

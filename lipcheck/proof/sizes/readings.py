@@ -15,7 +15,17 @@ from lipcheck.ops import Conv, Copying, Curve, MaxPool, Opaque, Resample, Reshap
 
 _SAMPLES = (-7.3, -1.3, -0.2, 0.0, 0.7, 2.9, 11.0)
 _NOT_AT_EVERY_SIZE = "so no bound holds at every size. Leave out --any-size"
-_WITH_WEIGHTS = ("linear", "conv", "rnn", "gru", "lstm", "equilibrium", "fixed_point", "neural_ode")
+_WITH_WEIGHTS = (
+    "linear",
+    "conv",
+    "rnn",
+    "gru",
+    "lstm",
+    "equilibrium",
+    "fixed_point",
+    "neural_ode",
+    "convex_qp",
+)
 
 
 @dataclass(frozen=True, eq=False)
