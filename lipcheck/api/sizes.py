@@ -149,4 +149,6 @@ def size_assumption(graph: Graph, resized: tuple[Graph, ...]) -> str:
         return (
             f"The model runs at {sizes[0]} alone. The bound is for its operators and constants at any size."
         )
-    return f"The model was read at {'; '.join(sizes)}, and its code does nothing else at another size."
+    return (
+        f"The model runs the same operators with the same constants at every size, as at {'; '.join(sizes)}."
+    )

@@ -1,6 +1,7 @@
 """A bound for every size is never below a Jacobian at any size, and is refused where size matters."""
 
 import random
+from contextlib import suppress
 
 import pytest
 import torch
@@ -112,8 +113,8 @@ def test_where_size_matters_the_node_is_named(model, status, words):
 )
 def test_what_is_steeper_on_the_smallest_maps_is_not_missed(fn):
     truth = torch.linalg.matrix_norm(jacobian(fn, torch.ones(1, 1, 1, dtype=torch.float64)), 2)
-    network = everywhere(Lambda(fn), (1, 1, 8))
-    assert network.status == "unsupported" or network.upper >= truth
+    with suppress(lipcheck.LipcheckError):
+        assert not lipcheck.check(Lambda(fn), input_shape=(1, 1, 8), any_size=True, max_bound=0.999 * truth)
 
 
 def test_a_crop_that_takes_the_whole_map_at_one_size_is_no_obstacle():

@@ -121,6 +121,7 @@ def test_the_layer_limit_follows_a_matrix_wherever_it_acts(build):
 
 UNREADABLE = {
     "bilinear": lambda m, x, _: F.bilinear(x, x, m.w.expand(2, 2, 2)),
+    "bilinear, one row": lambda m, x, _: F.bilinear(x[:, :1], x, m.w[None, :1]),
     "gated": lambda m, x, _: x @ (m.w * x.sigmoid()),
     "shifted": lambda m, x, _: F.linear(x, m.w + x.tanh()),
     "picked": lambda m, x, _: x @ torch.stack([m.w, m.w])[x.argmax(1)],
@@ -164,6 +165,14 @@ def test_a_layer_that_only_a_held_input_feeds_is_limited(fn, part, exported, tmp
                 model, (x, x + 1), tmp_path / "m.onnx", input_names=["x", "state"], dynamo=False
             )
         assert gate(tmp_path / "m.onnx" if exported else model, max_layer=2, **options).passed == passes
+
+
+def test_a_held_input_counts_however_it_meets_its_matrix():
+    x, parts = torch.zeros(1, 2), {"fc": linear_of(EYE), "big": linear_of(50 * EYE), "w": 50 * EYE}
+    number = Code(lambda m, x, t: m.fc(x) + m.big(torch.full((1, 2), t)), **parts)
+    assert not gate(number, example_inputs=(x, 3.0), max_layer=2)
+    spelt = Code(lambda m, x, state: m.fc(x) + summed(m, state, None), **parts)
+    assert not gate(spelt, example_inputs=(x, x), fix={"state": 1}, max_layer=2)
 
 
 class Pooled(nn.Module):

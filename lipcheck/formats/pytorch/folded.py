@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from lipcheck.formats.pytorch.constants import HELD, Constants
@@ -36,7 +38,7 @@ def folded_call(
     schema: Schema, arguments: dict[str, Any], constants: Constants, scopes: Scopes
 ) -> Folded | None:
     is_layer = bool(_LAYERS.search(schema.name))
-    if not is_layer and not _PRODUCTS.search(schema.name):
+    if not is_layer and not _PRODUCTS.search(schema.name) and not _spreads(schema, arguments, constants):
         return None
     uses = [(tensor, constants.origin(tensor).uses) for tensor in tensors_in(arguments)]
     if not is_layer and not any(HELD in own for _, own in uses):
@@ -47,6 +49,16 @@ def folded_call(
     ]
     place = scopes.place(schema.name, [weight.source for weight in weights if weight.source])
     return Folded(place.name, schema.name, weights)
+
+
+def _spreads(schema: Schema, arguments: dict[str, Any], constants: Constants) -> bool:
+    """Whether each held entry is multiplied by several of a matrix, as in a layer spelt with a sum."""
+    tensors = tensors_in(arguments)
+    if schema.name != "mul" or len(tensors) != 2:
+        return False
+    held, matrix = sorted(tensors, key=lambda tensor: HELD not in constants.origin(tensor).uses)
+    is_spread = 1 < held.numel() < math.prod(np.broadcast_shapes(held.shape, matrix.shape))
+    return is_spread and matrix.dim() == 2 and min(matrix.shape) > 1
 
 
 def folded_layers(calls: Sequence[Folded], module: nn.Module, path: str) -> tuple[StoredLayer, ...]:

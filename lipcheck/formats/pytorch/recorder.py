@@ -215,7 +215,8 @@ class Recorder(TorchDispatchMode):
             self.tape.steps.append(Escape(place=place, arguments=operands, label=schema.name, reason=reason))
             return output
         slots = tuple(result_slot(schema, operands, result) for result in results)
-        matrix = next(filter(self._is_stored_matrix, leaves(described)), None)
+        weights = list(filter(self._is_stored_matrix, leaves(described)))
+        matrix = next((each for each in weights if sum(size > 1 for size in each.shape) > 1), None)
         is_packed = any(isinstance(leaf, torch.ScriptObject) for leaf in leaves(described))
         entrywise = torch.Tag.pointwise in schema.tags or schema.name in _READS_ENTRIES
         entrywise |= "embedding" in schema.name
@@ -226,7 +227,7 @@ class Recorder(TorchDispatchMode):
                 arguments=described,
                 results=slots,
                 random=schema.is_random(arguments),
-                has_weights=not entrywise and (is_packed or matrix is not None),
+                has_weights=not entrywise and (is_packed or bool(weights)),
                 matrix=matrix if entrywise else None,
             )
         )
@@ -240,7 +241,7 @@ class Recorder(TorchDispatchMode):
     def _is_stored_matrix(self, leaf: Any) -> bool:
         return (
             isinstance(leaf, Const)
-            and sum(size > 1 for size in leaf.shape) > 1
+            and len(leaf.shape) > 1
             and leaf.tensor.dtype not in (torch.bool, torch.long)
             and bool(self.constants.uses_of(leaf) - {HELD})
         )
