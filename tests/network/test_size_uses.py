@@ -55,6 +55,7 @@ STEEP_ELSEWHERE = {
     "area": lambda x: 50 * x if x.flatten(1).shape[1] > 1e9 else x,
     "entries": lambda x: 50 * x if 1e9 < x.numel() else x,  # noqa: SIM300
     "length": lambda x: 50 * x if len(x[0, 0]) == 777 else x,
+    "squeezed": lambda x: 50 * x if x.squeeze().shape[-1:] == (777,) else x,
     "remainder": lambda x: 50 * x if x.shape[2] % 64 == 37 else x,
     "aspect": lambda x: 50 * x if x.shape[3] > 7 * x.shape[2] else x,
     "small": lambda x: 50 * x if x.shape[2:] == (5, 5) else x,

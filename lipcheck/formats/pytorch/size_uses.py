@@ -152,10 +152,10 @@ class _Run(TorchFunctionMode):
         return self.numbers[tensor]
 
     def _everywhere(self, number: int) -> list[Shape]:
-        """The tensor's shape in each reading. One that they do not all have alike counts as fixed."""
-        shapes = [run.shapes[number] if number < len(run.shapes) else None for run in self.plain]
-        fit = [shape for shape in shapes if shape is not None and len(shape) == len(self.shapes[number])]
-        return fit if len(fit) == len(shapes) else [self.shapes[number]] * len(shapes)
+        """The tensor's shape in each reading. One that lacks it, or squeezes it, shows nothing new."""
+        own = self.shapes[number]
+        shapes = (run.shapes[number] if number < len(run.shapes) else own for run in self.plain)
+        return [shape if len(shape) == len(own) else own for shape in shapes]
 
     def _growing(self, number: int) -> list[int]:
         """With one reading alone, those are the axes after the channels."""
