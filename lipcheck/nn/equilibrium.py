@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lipcheck.errors import UsageError
 from lipcheck.nn.implicit import SolvedLayer, require_width, working_dtype
+from lipcheck.nn.solvers import Reflection
 
 # The bound on |C|. It is also the rate at which the solve is sure to converge, and it allows |W| up to 18.
 CONTRACTION = 0.9
@@ -101,19 +102,22 @@ def respond(layer: Equilibrium, drive: Tensor, contraction: Tensor) -> Tensor:
     """Solve z = act(W z + drive) by Peaceman-Rachford splitting (Winston and Kolter, 2020).
 
     With y = W z + drive, the equation reads y = C (2 act(y) - y) + (I + C) drive. The reflection 2 act(y) - y
-    has slopes in [-1, 1], so this map is a contraction.
+    has slopes in [-1, 1], so this map is a contraction. It is iterated in y - drive, which is as small as z.
     """
     inplace, rows = getattr(layer.activation, "inplace", False), drive.reshape(-1, len(contraction))
 
     def activation(y: Tensor) -> Tensor:
         return layer.activation.forward(y.clone() if inplace else y)
 
-    injection = torch.addmm(rows, rows, contraction.T)
-    total, solution = layer._settle(
-        contraction, injection, lambda y: 2 * activation(y) - y, layer.tolerance(drive.dtype)
-    )
+    def tape(reflected: Tensor) -> Tensor:
+        fed = reflected @ contraction.detach().T
+        moved = 2 * activation(fed + rows)
+        return (reflected + (moved - moved.detach())) @ contraction.T
+
+    problem = Reflection(contraction.detach(), rows.detach(), activation)
+    fed, solution = layer._settle(problem, layer.tolerance(drive.dtype), tape)
     layer._accept(solution)
-    return activation(total).reshape(drive.shape)
+    return activation(fed + rows).reshape(drive.shape)
 
 
 def _checked(activation: str | nn.Module) -> nn.Module:

@@ -1,16 +1,16 @@
 """The solution of z = f(z, x), for any module f."""
 
-import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from lipcheck.errors import UsageError
-from lipcheck.nn.implicit import MAX_ITER, ReplaceGradient, SolvedLayer, working_dtype
+from lipcheck.nn.implicit import MAX_ITER, ReplaceGradient, SolvedLayer, count_samples, working_dtype
 from lipcheck.nn.recognise import Parts, watch
-from lipcheck.nn.solvers import Adjoint, Problem, default_tolerance
-from lipcheck.nn.solvers.problems import Map
+from lipcheck.nn.solvers import Adjoint, Problem, Recurrence, default_tolerance
+from lipcheck.nn.solvers.problems import Map, lengths
 
 
 class FixedPoint(SolvedLayer):
@@ -65,7 +65,10 @@ class FixedPoint(SolvedLayer):
         if start.numel() == 0:
             return start
         z = self._solve_recurrence(f, parts) if parts and start.dtype == working_dtype(start.dtype) else None
-        return self._solve_black_box(f, start) if z is None else z
+        if z is not None:
+            return z
+        first = start.detach()
+        return self._solve_black_box(f, start, count_samples(f, torch.zeros_like(first), first, first + 0.5))
 
     def _start(self, f: Map, zeros: Tensor) -> tuple[Tensor, Parts | None]:
         hint = "If z and x differ in shape, give FixedPoint the trailing axes of z as state_shape."
@@ -85,45 +88,44 @@ class FixedPoint(SolvedLayer):
         """The fixed point by way of f's parts, or None if f itself does not confirm it."""
         shape = parts.injection.shape
         tol = self.tolerance(parts.injection.dtype)
-        total, solution = self._settle(
-            parts.weight, parts.injection.reshape(-1, shape[-1]), parts.activation, tol
-        )
+        weight, injection = parts.weight, parts.injection.reshape(-1, shape[-1])
+        problem = Recurrence(weight.detach(), injection.detach(), parts.activation)
+        total, solution = self._settle(problem, tol, lambda z: torch.addmm(injection, z, weight.T))
         z = parts.activation(total.clone())
         with torch.no_grad():
             image, again = watch(f, solution.z.reshape(shape), total.reshape(shape) - parts.injection)
-            mismatch = (image.reshape_as(z) - z).norm(dim=1)
+            mismatch = lengths(image.reshape_as(z) - z)
         if again is None or not solution.relative(solution.z, mismatch).max() <= default_tolerance(z.dtype):
             return None
         self._accept(solution)
         return z.reshape(shape)
 
-    def _solve_black_box(self, f: Map, start: Tensor) -> Tensor:
+    def _solve_black_box(self, f: Map, start: Tensor, samples: int) -> Tensor:
         shape, dtype, tol = start.shape, start.dtype, self.tolerance(start.dtype)
 
         def step(rows: Tensor) -> Tensor:
             return f(rows.reshape(shape).to(dtype, copy=True)).reshape_as(rows).to(rows.dtype)
 
-        rows = start.detach().reshape(_count_samples(f, start.detach()), -1).to(working_dtype(dtype))
+        rows = start.detach().reshape(samples, -1).to(working_dtype(dtype))
         problem = Problem(step)
         solution = self._solve(problem, rows, tol)
         state = solution.z.detach().requires_grad_(start.requires_grad)
         image = step(state)
+        looked_solved = solution.converged
         solution.confirm(image.detach() - solution.z)
+        if looked_solved and not solution.converged and samples > 1:  # f mixes them after all
+            return self._solve_black_box(f, start, 1)
         self._accept(solution)
         factors = problem.factors
 
         def adjoint(gradient: Tensor, state: Tensor, image: Tensor) -> Tensor:
-            return self._solve_adjoint(lambda v: Adjoint(state, image, v), gradient, factors, tol)
+            pose = partial(Adjoint, state, image)
+            found = self._solve_adjoint(pose, gradient, factors, tol)
+            # Each sample was solved at a scale of its own, which is wrong if f mixes them after all.
+            missed = lengths(pose(gradient).step(found) - found)
+            allowed = 4 * max(tol, default_tolerance(found.dtype)) * (lengths(found) + lengths(gradient))
+            if samples > 1 and (missed > allowed).any():
+                found = self._solve_adjoint(pose, gradient.reshape(1, -1), None, tol)
+            return found.reshape_as(gradient)
 
         return ReplaceGradient.apply(image, adjoint, state, image).reshape(shape).to(dtype)
-
-
-@torch.no_grad()
-def _count_samples(f: Map, start: Tensor) -> int:
-    """The size of the leading axes that f does not mix, found by moving every other slice of z = 0."""
-    for axis in range(start.ndim - 1):
-        moved = torch.zeros_like(start)
-        moved.movedim(axis, 0)[::2] = start.movedim(axis, 0)[::2] + 0.5
-        if not torch.equal(f(moved).movedim(axis, 0)[1::2], start.movedim(axis, 0)[1::2]):
-            return math.prod(start.shape[:axis])
-    return math.prod(start.shape[:-1])

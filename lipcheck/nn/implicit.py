@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lipcheck.errors import ConvergenceError, LipcheckError, UsageError
 from lipcheck.nn.solvers import (
     SOLVERS,
+    Outcome,
     Problem,
     Recurrence,
     RecurrenceAdjoint,
@@ -78,12 +79,15 @@ class SolvedLayer(nn.Module):
         """The relative residual at which a solve in this dtype stops."""
         return default_tolerance(dtype) if self.tol is None else self.tol
 
-    def _solve(self, problem: Problem, start: Tensor, tol: float) -> Solution:
-        if not start.sum().isfinite() and self.strict:
+    def _require_finite(self, rows: Tensor) -> None:
+        if self.strict and not (rows.sum().isfinite() or rows.isfinite().all()):
             raise ConvergenceError(f"{type(self).__name__} met NaN or infinity. Check its input and weights.")
+
+    def _solve(self, problem: Problem, start: Tensor, tol: float) -> Solution:
+        self._require_finite(start)
         return solve(problem, start, solver=self.solver, tol=tol, max_iter=self.max_iter)
 
-    def _accept(self, solution: Solution) -> None:
+    def _accept(self, solution: Outcome) -> None:
         # Plain attributes: nn.Module's __setattr__ costs as much as a step of a small layer.
         vars(self).update(
             iterations=solution.iterations,
@@ -92,12 +96,13 @@ class SolvedLayer(nn.Module):
         )
         self._require_converged(solution, "forward")
 
-    def _require_converged(self, solution: Solution, direction: str) -> None:
+    def _require_converged(self, solution: Outcome, direction: str) -> None:
         if solution.converged:
             return
+        failed = ~(solution.residuals <= solution.tol)
         message = (
             f"The {direction} solve of {type(self).__name__} did not converge for "
-            f"{int((solution.residuals > solution.tol).sum())} of {len(solution.z)} samples: residual "
+            f"{int(failed.sum())} of {len(failed)} samples: residual "
             f"{solution.worst:.2g} after {solution.iterations} iterations, tol {solution.tol:.2g}. "
             f"{self.advice}"
         )
@@ -110,9 +115,8 @@ class SolvedLayer(nn.Module):
     ) -> Tensor:
         """Solve the linear problem `pose(gradient)` with the same relative accuracy at any loss scale."""
         scale = gradient.abs().amax(1, keepdim=True)
-        if not scale.sum().isfinite():
-            return gradient  # a gradient scaler expects to see its overflow
-        scaled = gradient / torch.where(scale > 0, scale, 1)
+        # A sample whose gradient has overflowed comes back as NaN, which a gradient scaler expects to see.
+        scaled = (gradient / scale).nan_to_num_(0.0)
         problem = pose(scaled)
         problem.factors = factors and factors.transpose()
         start = torch.zeros_like(scaled) if isinstance(problem, Recurrence) else scaled
@@ -123,11 +127,9 @@ class SolvedLayer(nn.Module):
         self._require_converged(solution, "backward")
         return solution.z * scale
 
-    def _settle(
-        self, weight: Tensor, injection: Tensor, activation: Map, tol: float
-    ) -> tuple[Tensor, Solution]:
-        """Solve z = activation(W z + injection) for rows. Return W z + injection, on the tape."""
-        problem = Recurrence(weight.detach(), injection.detach(), activation)
+    def _settle(self, problem: Recurrence, tol: float, tape: Map) -> tuple[Tensor, Solution]:
+        """`tape(z)` gives W z + injection on the tape. That is returned, with the gradient of the solve."""
+        activation = problem.activation
         solution = self._solve(problem, activation(problem.injection.clone()), tol)
         factors = problem.factors
 
@@ -138,8 +140,8 @@ class SolvedLayer(nn.Module):
             )
             return torch.addcmul(gradient, slopes, fed_back)
 
-        total = torch.addmm(injection, solution.z, weight.T)
-        return ReplaceGradient.apply(total, adjoint, weight, total), solution
+        total = tape(solution.z)
+        return ReplaceGradient.apply(total, adjoint, problem.weight, total), solution
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -153,3 +155,17 @@ def require_width(x: Tensor, width: int, layer: nn.Module) -> None:
             f"{type(layer).__name__} takes inputs whose last axis has {width} entries, "
             f"not shape {tuple(x.shape)}."
         )
+
+
+@torch.no_grad()
+def count_samples(f: Map, point: Tensor, image: Tensor, move: Tensor) -> int:
+    """The size of the leading axes that f does not mix, found by moving every other slice of the point."""
+    for axis in range(point.ndim - 1):
+        if point.shape[axis] == 1:
+            continue
+        moved = point.clone()
+        moved.movedim(axis, 0)[::2] += move.movedim(axis, 0)[::2]
+        after, before = (each.movedim(axis, 0)[1::2] for each in (f(moved), image))
+        if not (after.equal(before) or after.nan_to_num().equal(before.nan_to_num())):
+            return math.prod(point.shape[:axis])
+    return math.prod(point.shape[:-1])

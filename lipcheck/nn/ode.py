@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from lipcheck.errors import ConvergenceError, UsageError
-from lipcheck.nn.implicit import refuse_second_derivative, require_tolerance, working_dtype
+from lipcheck.nn.implicit import count_samples, refuse_second_derivative, require_tolerance, working_dtype
 from lipcheck.nn.reads import Reads, Replacing, as_they_were, attributes_of, unchanged
 from lipcheck.nn.solvers import default_tolerance
 from lipcheck.nn.solvers.runge_kutta import MAX_STEPS, Field, Stepper, replayed_backwards
+from lipcheck.nn.solvers.step_control import AdjointControl, StateControl
 
 _FIRST_STEP = 0.05
 """As a share of t1."""
@@ -25,35 +26,69 @@ _FIRST_STEP = 0.05
 class NeuralODE(nn.Module):
     """`z(t1)`, where `dz/dt = f(z)` or `f(t, z)` and `z(0) = x`, by adaptive Runge-Kutta steps.
 
-    Gradients reach x and every tensor that f reads. The backward pass runs the steps forwards again from a
-    few kept states, so it is as stable as the forward pass, and memory does not grow with each step.
+    Gradients reach x, t1 and every tensor that f reads. The backward pass runs the steps forwards again from
+    a few kept states, so it is as stable as the forward pass, and memory does not grow with each step.
 
     Args:
         f: A module that keeps the shape of z. It is given the time first if it takes two arguments.
-        t1: The time to integrate to. A negative one runs the flow backwards.
-        tol: The error allowed in each step, as a root mean square. Default: 7e-7 in float32, 1e-9 in float64.
+        t1: The time to integrate to. A negative one runs the flow backwards. An `nn.Parameter` is trained.
+        tol: The error allowed in each step, relative to each sample's own state.
+            Default: 7e-7 in float32, 1e-9 in float64.
+        resolution: The share of t1 that a pulse in f must last, to be sure of being seen.
     """
 
-    def __init__(self, f: nn.Module, *, t1: float = 1.0, tol: float | None = None) -> None:
+    resolution = 0.01
+    _version = 2
+
+    def __init__(
+        self, f: nn.Module, *, t1: float | Tensor = 1.0, tol: float | None = None, resolution: float = 0.01
+    ) -> None:
         super().__init__()
-        if not math.isfinite(t1):
-            raise UsageError(f"t1 must be finite, not {t1}.")
+        end = _as_time(t1)
         require_tolerance(tol)
-        self.f, self.t1, self.tol = f, float(t1), tol
+        if not 1e-6 <= resolution <= 1:
+            raise UsageError(f"resolution is a share of t1, from 1e-6 to 1, not {resolution}.")
+        self.f, self.tol, self.resolution = f, tol, resolution
+        self.t1: float | Tensor
+        if isinstance(t1, Tensor) and t1.requires_grad and not isinstance(t1, nn.Parameter):
+            self.register_buffer("t1", t1)
+        else:
+            self.t1 = t1 if isinstance(t1, nn.Parameter) else end
 
     def extra_repr(self) -> str:
-        return f"t1={self.t1}"
+        return f"t1={self.t1.tolist() if isinstance(self.t1, Tensor) else self.t1}"
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
+        # Version 1 stored no t1, and left it as the constructor had set it.
+        if isinstance(self.t1, Tensor) and metadata.get("version", 1) < 2:
+            state.setdefault(f"{prefix}t1", self.t1)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def tolerance(self, dtype: torch.dtype) -> float:
         """The error allowed in each step of an integration in this dtype."""
         return max(default_tolerance(dtype) / 10, 1e-9) if self.tol is None else self.tol
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.t1 == 0 or x.numel() == 0:
+        t1 = self.t1
+        time, learnt = _as_time(t1), isinstance(t1, Tensor) and t1.requires_grad and torch.is_grad_enabled()
+        if x.numel() == 0 or (time == 0 and not learnt):
             return x.clone()
-        solve = _Solve(self.f, float(self.t1), self.tolerance(x.dtype), x.dtype)
-        end = solve.run(x.detach().to(working_dtype(x.dtype)))
-        return _Adjoint.apply(solve, end, x, *solve.reads.values()).to(x.dtype)
+        solve = _Solve(self.f, time, self.tolerance(x.dtype), self.resolution, x)
+        end = _Adjoint.apply(
+            solve, solve.run(x.detach().to(working_dtype(x.dtype))), x, *solve.reads.values()
+        )
+        if isinstance(t1, Tensor) and learnt:
+            # This adds 0, whose derivative in t1 is the rate at the end.
+            end = end + (t1 - t1.detach()).reshape(()).to(end) * solve.last_rate
+        return end.to(x.dtype)
+
+
+def _as_time(t1: float | Tensor) -> float:
+    if isinstance(t1, Tensor) and t1.numel() != 1:
+        raise UsageError(f"t1 must be one number for the whole batch, not of shape {tuple(t1.shape)}.")
+    if not math.isfinite(time := float(t1.detach() if isinstance(t1, Tensor) else t1)):
+        raise UsageError(f"t1 must be finite, not {time}.")
+    return time
 
 
 def right_hand_side(f: Any) -> Callable[[Tensor, Tensor], Tensor]:
@@ -81,21 +116,25 @@ def _either(f: Callable[..., Tensor], t: Tensor, z: Tensor) -> Tensor:
 class _Solve:
     """One integration, with what its backward pass needs: the steps' times, and f as it was then."""
 
-    def __init__(self, f: nn.Module, t1: float, tol: float, dtype: torch.dtype) -> None:
-        self.f, self.rhs, self.t1, self.tol, self.dtype = f, right_hand_side(f), t1, tol, dtype
+    def __init__(self, f: nn.Module, t1: float, tol: float, resolution: float, x: Tensor) -> None:
+        self.f, self.rhs, self.t1, self.tol = f, right_hand_side(f), t1, tol
+        self.dtype, self.shape, self.resolution = x.dtype, x.shape, resolution
+        self.spacing = resolution * abs(t1)
         self.times, self.taping = [0.0], torch.is_grad_enabled()
         # TorchScript reads its parameters out of Python's sight.
         parameters = f.parameters() if self.taping and isinstance(f, nn.Module) else ()
         self.reads: dict[int, Tensor] = {id(each): each for each in parameters if each.requires_grad}
 
     def _rate(self, time: float, z: Tensor, watcher: Any) -> Tensor:
-        t, state = z.new_full((), time, dtype=self.dtype), z.to(self.dtype, copy=True)
+        """In the shape of z, which may have a sample in each row."""
+        t, state = z.new_full((), time, dtype=self.dtype), z.reshape(self.shape).to(self.dtype, copy=True)
         with watcher:
             rate = self.rhs(t, state)
-            if not isinstance(rate, Tensor) or rate.shape != z.shape:
+            if not isinstance(rate, Tensor) or rate.shape != self.shape:
                 found = tuple(rate.shape) if isinstance(rate, Tensor) else f"a {type(rate).__name__}"
-                raise UsageError(f"f must keep the shape of z, but turned {tuple(z.shape)} into {found}.")
-            return rate.to(z.dtype, copy=True)
+                raise UsageError(f"f must keep the shape of z, but turned {tuple(self.shape)} into {found}.")
+            rate = rate.to(z.dtype, copy=True)
+        return rate.reshape(z.shape)
 
     def _field(self, time: float, z: Tensor) -> Tensor:
         return self._rate(time, z, nullcontext())
@@ -109,26 +148,40 @@ class _Solve:
             kind := state.device.type, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         )
         # This call is on the tape, in case f caches what it computes from its weights.
-        self.first_rate = field(0.0, state).detach()
-        stepper = Stepper(self.tol, [state.numel()], _FIRST_STEP * abs(self.t1))
+        self.first_rate = self.last_rate = field(0.0, state).detach()
         with torch.no_grad(), self._explained("integrate to"):
-            for step in stepper.steps(field, 0.0, self.t1, state):
+            # A short move, as f may be defined only near the state.
+            move = state / 64 + self.first_rate * self.t1 / 64
+            self.samples = count_samples(partial(self._field, 0.0), state, self.first_rate, move)
+            state = state.reshape(self.samples, -1)
+            control = StateControl(self.tol, abs(self.t1), state, self._reach(state))
+            stepper = Stepper(control, self.spacing, _FIRST_STEP * abs(self.t1))
+            for step in stepper.steps(field, 0.0, self.t1, state, self._field):
                 self.times.append(step.end)
-                state = step.after
+                state, self.last_rate = step.after, step.rates[-1].view(self.shape)
         # What f changes itself, such as a count of its calls, goes on changing.
         self.attributes = unchanged(attributes)
-        return state
+        return state.view(self.shape)
+
+    def _reach(self, rows: Tensor) -> Tensor:
+        """A sample that starts at 0 has no size to judge its errors by. What drives it gives one."""
+        at_zero, reach = ~rows.any(1, keepdim=True), rows.new_zeros(len(rows), 1)
+        for place in range(int(1 / self.resolution) + 1 if at_zero.any() else 0):
+            rate = self._field(place * self.resolution * self.t1, rows)
+            reach = reach.maximum(rate.abs().amax(1, keepdim=True).nan_to_num(0.0, 0.0))
+        return reach * at_zero * self.spacing
 
     def pull(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
         """Integrate a' = -a df/dz, and -a df/dp for each tensor p that f reads, from t1 back to 0."""
         reads, state = list(self.reads.values()), x.detach().to(gradient.dtype)
         sizes = [each.numel() for each in (x, *reads)]
-        # The tolerance is then relative, at any loss scale. A gradient scaler expects to see its overflow.
+        # Any loss scale then leaves room in the dtype. A gradient scaler expects to see its overflow.
         scale = gradient.abs().max()
         if not 0 < scale < math.inf:
             return [scale.expand(each.shape).to(each) for each in (x, *reads)]
         adjoint = torch.cat([gradient.flatten() / scale, gradient.new_zeros(sum(sizes[1:]))])
-        stepper = Stepper(self.tol, sizes, abs(self.t1), 5 * MAX_STEPS)
+        control = AdjointControl(self.tol, self.spacing, (self.samples, x.numel() // self.samples), sizes[1:])
+        stepper = Stepper(control, self.spacing, abs(self.t1), 5 * MAX_STEPS)
         with as_they_were(self.attributes), self.autocast, self._explained("differentiate from"):
             self._require_same_field(state)
             for forward in replayed_backwards(self._field, self.times, state):
@@ -161,7 +214,7 @@ class _Solve:
         return field
 
     def _require_same_field(self, start: Tensor) -> None:
-        if (self._field(0.0, start) - self.first_rate).norm() > 1e-2 * self.first_rate.norm():
+        if (self._field(0.0, start) - self.first_rate).abs().max() > 1e-2 * self.first_rate.abs().max():
             raise UsageError(
                 "The f of a NeuralODE has changed since the forward pass, so its gradients would be wrong. "
                 "Keep what f reads in attributes of f, or call backward before you change it."

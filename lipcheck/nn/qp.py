@@ -1,28 +1,38 @@
 """The minimiser of a convex quadratic programme, as a function of its linear term."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from lipcheck.errors import UsageError
-from lipcheck.nn.implicit import SolvedLayer, require_width
+from lipcheck.nn.implicit import ReplaceGradient, SolvedLayer, require_width
+from lipcheck.nn.solvers import Outcome
+from lipcheck.nn.solvers.active_set import minimise, respond
+from lipcheck.nn.solvers.faces import Programme
 
 
 class ConvexQP(SolvedLayer):
-    """The z that minimises `z'Qz/2 + x'z` subject to `Az = b` and `Gz <= h`, solved by ADMM in float64.
+    """The z that minimises `z'Qz/2 + x'z` subject to `Az = b` and `Gz <= h`, in float64.
 
-    Where ADMM stalls, as it does on nearly degenerate programmes, Newton steps finish the solve.
+    An active-set method finds it, and each sample's answer is put to the conditions of optimality.
     Matrices given as `nn.Parameter` are trained; the others become buffers.
 
     Args:
         Q: A positive definite (n, n) matrix. Only its symmetric part matters.
         A, b: Equality constraints, of shapes (p, n) and (p,).
-        G, h: Inequality constraints, of shapes (m, n) and (m,).
-        tol, max_iter, strict: As for `FixedPoint`. The default `tol` is 1e-10.
+        G, h: Inequality constraints, of shapes (m, n) and (m,). An entry of h may be infinite.
+        tol: The largest estimated error of a sample, relative to its z. Default: 1e-6.
+        max_iter, strict: As for `FixedPoint`.
     """
 
-    advice = "Check that some z satisfies all the constraints, or raise max_iter."
+    advice = (
+        "Check that some z satisfies all the constraints, that none nearly repeats others, and that Q is not "
+        "nearly singular."
+    )
     Q: Tensor
     A: Tensor | None
     b: Tensor | None
@@ -51,67 +61,88 @@ class ConvexQP(SolvedLayer):
             raise UsageError(f"Q must be a finite square matrix; it has shape {tuple(self.Q.shape)}.")
         _require_pair("A", self.A, "b", self.b, len(self.Q))
         _require_pair("G", self.G, "h", self.h, len(self.Q))
-        self._on_equalities(self._inverse())
+        self._terms()
 
     def tolerance(self, dtype: torch.dtype) -> float:
-        return 1e-10 if self.tol is None else self.tol
+        return 1e-6 if self.tol is None else self.tol
 
     def forward(self, x: Tensor) -> Tensor:
         require_width(x, len(self.Q), self)
-        inverse = self._inverse()
-        response, origin = self._on_equalities(inverse)
-        z = origin - x.reshape(-1, len(self.Q)).double() @ response
-        if self.G is not None and self.h is not None and len(self.G):
-            z = self._within_inequalities(z, response, inverse, self.G.double(), self.h.double())
-        return z.to(x.dtype if x.is_floating_point() else self.Q.dtype).reshape(x.shape)
+        dtype = x.dtype if x.is_floating_point() else self.Q.dtype
+        if not x.numel():
+            return x.to(dtype, copy=True)
+        terms, rows, tol = self._terms(), x.reshape(-1, len(self.Q)).double(), self.tolerance(dtype)
+        self._require_finite(rows)
+        programme = Programme(*(each.detach() for each in terms))
+        found = minimise(programme, rows.detach(), self.max_iter)
+        self._accept(Outcome(found.errors, found.iterations, tol))
+        (Q, A, b, G, h), point = terms, found.point
+        if not (torch.is_grad_enabled() and any(each.requires_grad for each in (rows, *terms))):
+            return point.z.to(dtype).reshape(x.shape)
 
-    def _inverse(self) -> Tensor:
-        factor, failed = torch.linalg.cholesky_ex((self.Q.double() + self.Q.double().T) / 2)
-        if failed:
+        def adjoint(gradient: Tensor, *_: Tensor) -> Tensor:
+            force = gradient[:, : len(Q)]
+            pulled, errors = respond(programme, found.active, force)
+            # A gradient scaler expects to see its overflow.
+            errors = torch.where(force.isfinite().all(1), errors, 0)
+            self._require_converged(Outcome(errors, 1, tol), "backward")
+            return -pulled
+
+        # The conditions of optimality go on the tape, and the implicit function theorem turns them into z.
+        forces = rows + point.z @ Q + point.equal @ A + point.unequal @ G
+        conditions = torch.cat([forces, point.z @ A.T - b, point.z @ G.T - h], 1)
+        moved = ReplaceGradient.apply(conditions - conditions.detach(), adjoint, *terms)[:, : len(Q)]
+        return (point.z + moved).to(dtype).reshape(x.shape)
+
+    def _terms(self) -> list[Tensor]:
+        """Q, A, b, G and h in float64, without the constraints that say nothing."""
+        Q = (self.Q.double() + self.Q.double().T) / 2
+        if torch.linalg.cholesky_ex(Q.detach()).info:
             raise UsageError(
                 "Q must be positive definite, or the minimiser is not unique. Add a multiple of I."
             )
-        return torch.cholesky_inverse(factor)
+        A, b, G, h = 2 * [Q.new_zeros(0, len(Q)), Q.new_zeros(0)]
+        if self.A is not None and self.b is not None and len(self.A):
+            kept = _independent(self.A.detach(), self.b.detach())
+            A, b = self.A.double()[kept], self.b.double()[kept]
+        if self.G is not None and self.h is not None:
+            G, h = (each.double()[self.h != math.inf] for each in (self.G, self.h))
+        return [Q, A, b, G, h]
 
-    def _on_equalities(self, inverse: Tensor) -> tuple[Tensor, Tensor]:
-        """K and z0 such that z0 - K x is the minimiser on Az = b."""
-        if self.A is None or self.b is None or not len(self.A):
-            return inverse, inverse.new_zeros(len(inverse))
-        lengths = self.A.detach().double().norm(dim=1)
-        lengths = torch.where(lengths > 0, lengths, 1)
-        rows, targets = self.A.double() / lengths[:, None], self.b.double() / lengths
-        lift = inverse @ rows.T @ torch.linalg.pinv(rows @ inverse @ rows.T, rtol=1e-13)
-        origin = lift @ targets
-        if (rows @ origin - targets).norm() > 1e-5 * targets.norm():
-            raise UsageError("No z satisfies Az = b. Remove the equalities that contradict the others.")
-        return inverse - lift @ rows @ inverse, origin
 
-    def _within_inequalities(
-        self, z: Tensor, response: Tensor, inverse: Tensor, G: Tensor, h: Tensor
-    ) -> Tensor:
-        """ADMM, as Douglas-Rachford splitting of the dual: half steps on y = C |y| + c.
+def _independent(matrix: Tensor, side: Tensor) -> list[int]:
+    """The equalities from which the others follow, by a pivoted QR with rows and columns at one scale."""
+    from scipy.linalg import qr, solve_triangular
 
-        With M = G K G^T, the multipliers relu(y) solve y = (I - M) relu(y) + G z - h. The Cayley transform
-        C = (I + M)^-1 (I - M) has norm at most 1. Scaling each row to M_ii = 1 sets ADMM's penalty.
-        """
-        curvature = ((G @ (response + 1e-8 * inverse)) * G).sum(1).detach()
-        scale = torch.where(curvature > 0, curvature, 1).rsqrt()
-        G, h = G * scale[:, None], h * scale
-        identity = torch.eye(len(G), dtype=G.dtype, device=G.device)
-        resolvent = 2 * torch.linalg.inv(identity + G @ response @ G.T)
-        total, solution = self._settle(
-            resolvent - identity, (z @ G.T - h) @ resolvent.T, torch.abs, self.tolerance(z.dtype)
+    _require_pair("A", matrix, "b", side, matrix.shape[1])
+    A, b = (each.double().cpu().numpy() for each in (matrix, side))
+    for axis in (1, 0, 1):
+        sizes = np.abs(A).max(axis, keepdims=True)
+        scales = np.ldexp(1.0, -np.frexp(sizes)[1])
+        A, b = A * scales, b * scales[:, 0] if axis else b
+    triangle, order = qr(A.T, mode="r", pivoting=True)
+    pivots = np.abs(triangle.diagonal()) / (abs(triangle[0, 0]) or 1)
+    rank = int((pivots > (4 + math.sqrt(len(A))) * np.finfo(float).eps).sum())
+    if rank and pivots[rank - 1] < 2 * min(torch.finfo(matrix.dtype).eps, torch.finfo(torch.float32).eps):
+        raise UsageError(
+            f"Row {order[rank - 1]} of A differs from a combination of the others by little more than "
+            "rounding. Leave it out if it follows from them, or else subtract that combination from it."
         )
-        self._accept(solution)
-        return z - total.relu() @ G @ response
+    weights = solve_triangular(triangle[:rank, :rank], triangle[:rank, rank:]).T if rank else A[:, :0]
+    kept, implied = b[order[:rank]], b[order[rank:]]
+    rounding = 1e-6 * (np.abs(weights) @ np.abs(kept)) + 1e-13 * np.abs(kept).max(initial=0)
+    if (np.abs(weights @ kept - implied) > rounding).any():
+        raise UsageError("No z satisfies Az = b. Remove the equalities that contradict the others.")
+    return sorted(order[:rank].tolist())
 
 
 def _as_floats(value: Any) -> Tensor:
-    return (
-        value
-        if isinstance(value, Tensor) and value.is_floating_point()
-        else torch.as_tensor(value, dtype=torch.float64)
-    )
+    """A tensor stays on the tape, also inside a list."""
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value
+    if isinstance(value, list | tuple) and any(isinstance(each, Tensor) for each in tree_leaves(value)):
+        return torch.stack([_as_floats(each) for each in value])
+    return torch.as_tensor(value, dtype=torch.float64)
 
 
 def _require_pair(name: str, matrix: Tensor | None, side_name: str, side: Tensor | None, size: int) -> None:
@@ -124,5 +155,5 @@ def _require_pair(name: str, matrix: Tensor | None, side_name: str, side: Tensor
             f"{name} must have shape (k, {size}) and {side_name} shape (k,), "
             f"not {tuple(matrix.shape)} and {tuple(side.shape)}."
         )
-    if not (matrix.isfinite().all() and side.isfinite().all()):
-        raise UsageError(f"{name} and {side_name} must be finite. Leave out a row that constrains nothing.")
+    if not (matrix.isfinite().all() and (side.isfinite() | ((side > 0) & (side_name == "h"))).all()):
+        raise UsageError(f"{name} and {side_name} must be finite. Only h may hold +inf, for no limit.")

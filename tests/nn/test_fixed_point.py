@@ -230,6 +230,39 @@ def test_each_sample_meets_the_tolerance_at_its_own_scale(opaque):
     assert ((cell(z, x) - z).norm(dim=1) <= 1e-5 * z.norm(dim=1)).all()
 
 
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 1e30), (torch.float64, 1e250)])
+def test_samples_and_gradients_near_the_ends_of_the_dtype(solver, dtype, size, opaque):
+    weight, sizes = matrix(4, 0.6), torch.tensor([[1 / size], [1], [size]], dtype=torch.float64)
+    x, gradient = torch.randn(2, 3, 4).double()
+    x[:, 0] = x[:, 0].abs()
+    layer, given = (
+        FixedPoint(Cell(weight.to(dtype), torch.relu, opaque), solver=solver),
+        (sizes * x).to(dtype),
+    )
+    ours, exact = layer(given.requires_grad_()), unrolled(Cell(weight, torch.relu), x.requires_grad_(), 40)
+    ours.backward((gradient / sizes).to(dtype))
+    exact.backward(gradient)
+    torch.testing.assert_close((ours / sizes, given.grad * sizes), (exact, x.grad), rtol=0, atol=1e-4)
+
+
+def test_one_gradient_that_overflows_leaves_the_others_right(opaque):
+    x = torch.randn(2, 4, dtype=torch.float64, requires_grad=True)
+    z = FixedPoint(Cell(matrix(4, 0.9), opaque=opaque))(x)
+    plain, mixed = (
+        torch.autograd.grad((z.sum(1) * torch.tensor([1, other])).sum(), x, retain_graph=True)[0]
+        for other in (1, torch.inf)
+    )
+    torch.testing.assert_close(mixed[0], plain[0])
+    assert not mixed[1].isfinite().any()
+
+
+@pytest.mark.parametrize("solver", ["auto", "iterate"])
+def test_rows_that_affect_each_other_where_the_probe_does_not_look(solver):
+    layer = FixedPoint(lambda z, x: torch.tanh(0.6 * z.roll(2, 0) + x), solver=solver)
+    assert_matches_unrolling(layer, torch.randn(4, 3, dtype=torch.float64))
+
+
 def test_gradient_is_accurate_at_any_loss_scale(opaque):
     x = torch.randn(2, 4, requires_grad=True)
     z = FixedPoint(Cell(matrix(4, 0.9).float(), opaque=opaque))(x)

@@ -68,6 +68,17 @@ def test_equilibrium_at_the_edge_of_its_parametrization(feedback):
     assert layer.input.weight.grad.isfinite().all()
 
 
+@pytest.mark.parametrize(("width", "size"), [(6, 1.0), (130, 1e-28)])
+def test_equilibrium_is_as_accurate_beside_a_unit_that_is_far_off(width, size):
+    layer = Equilibrium(width, width)
+    nn.init.eye_(layer.input.weight), nn.init.zeros_(layer.input.bias)
+    x = torch.randn(3, width).index_fill_(1, torch.tensor(0), -1e7)
+    weight, exact = layer.recurrent_weight.detach().double(), torch.zeros(3, width).double()
+    for _ in range(60):
+        exact = (exact @ weight.T + x).relu()
+    torch.testing.assert_close(layer(size * x).double() / size, exact, rtol=0, atol=1e-4)
+
+
 def test_equilibrium_gradcheck_at_zero_feedback():
     layer, x = Equilibrium(3, 3, activation="tanh").double(), randn(2, 3)
     feedback = torch.zeros(3, 3, dtype=torch.float64, requires_grad=True)
@@ -148,7 +159,7 @@ def test_infeasible_qp_raises():
         ({"Q": [[1, 0]]}, "square"),
         ({"Q": [[1]], "G": [[1]]}, "both G and h"),
         ({"Q": [[1]], "G": [[1, 2]], "h": [1]}, "shape"),
-        ({"Q": [[1]], "G": [[1]], "h": [math.inf]}, "finite"),
+        ({"Q": [[1]], "G": [[1]], "h": [-math.inf]}, "finite"),
         ({"Q": [[1]], "A": [[1], [1]], "b": [0, 1]}, "No z satisfies"),
     ],
 )

@@ -5,9 +5,8 @@ from itertools import count, islice
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
-from lipcheck.nn.solvers.problems import Factors, Map, Problem
+from lipcheck.nn.solvers.problems import Factors, Map, Problem, lengths
 
 Steps = Iterator[tuple[Tensor, Tensor]]
 
@@ -46,7 +45,7 @@ def anderson(problem: Problem, z: Tensor, precondition: Map = lambda residual: r
         z = target = z + direction
         if previous is not None:
             change = direction - previous[0]
-            scale = _reciprocal(vector_norm(change, dim=1, keepdim=True))
+            scale = _reciprocal(lengths(change)[:, None])
             changes[:, index % history] = change * scale
             moves[:, index % history] = (target - previous[1]) * scale
             mix = torch.linalg.solve_ex(changes @ changes.mT + ridge, changes @ direction[..., None])[0]
@@ -80,9 +79,10 @@ def broyden(problem: Problem, z: Tensor) -> Steps:
         move, z = direction, z + direction
         residual = problem.step(z) - z
         guess = _low_rank(residual, right[:, :used], left[:, :used])
-        row = _low_rank(move, left[:, :used], right[:, :used])
+        heading = move * _reciprocal(lengths(move)[:, None])
+        row = _low_rank(heading, left[:, :used], right[:, :used])
         left[:, used] = guess
-        right[:, used] = row * _reciprocal((move * (move - guess)).sum(1, keepdim=True))
+        right[:, used] = row * _reciprocal((heading * (move - guess)).sum(1, keepdim=True))
         direction = guess * (1 + (right[:, used] * residual).sum(1, keepdim=True))
 
 
@@ -101,13 +101,13 @@ def fits_newton(z: Tensor) -> bool:
 
 
 def _backtrack(problem: Problem, z: Tensor, residual: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
-    size = vector_norm(residual, dim=1, keepdim=True)
-    noise = 16 * torch.finfo(z.dtype).eps * vector_norm(z, dim=1, keepdim=True)
+    size = lengths(residual)[:, None]
+    noise = 16 * torch.finfo(z.dtype).eps * lengths(z)[:, None]
     length = torch.ones_like(size)
     for _ in range(HALVINGS):
         trial = z + length * direction
         after = problem.step(trial) - trial
-        accepted = vector_norm(after, dim=1, keepdim=True) <= (1 - 1e-4 * length) * size + noise
+        accepted = lengths(after)[:, None] <= (1 - 1e-4 * length) * size + noise
         if accepted.all():
             return trial, after
         length = torch.where(accepted, length, length / 2)

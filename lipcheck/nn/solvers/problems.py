@@ -73,8 +73,9 @@ class Adjoint(Problem):
         self.state, self.image = state, image
 
     def _pull(self, u: Tensor) -> Tensor:
-        (pulled,) = torch.autograd.grad(self.image, self.state, u, retain_graph=True, allow_unused=True)
-        return torch.zeros_like(u) if pulled is None else pulled
+        rows = u.reshape_as(self.image)
+        (pulled,) = torch.autograd.grad(self.image, self.state, rows, retain_graph=True, allow_unused=True)
+        return torch.zeros_like(u) if pulled is None else pulled.reshape_as(u)
 
     def jacobians(self, z: Tensor) -> Tensor:
         basis = torch.eye(z.shape[1], dtype=z.dtype, device=z.device)
@@ -96,6 +97,9 @@ class Recurrence(Problem):
         """`feed` for these columns of the state alone."""
         return self.feed
 
+    def activation_of(self, columns: slice) -> Map:
+        return self.activation
+
     def slopes(self, z: Tensor) -> Tensor:
         return slopes_at(self.activation, torch.addmm(self.injection, z, self.weight.T))
 
@@ -104,6 +108,21 @@ class Recurrence(Problem):
 
     def shared_jacobian(self, z: Tensor) -> Tensor:
         return self.slopes(z).mean(0)[:, None] * self.weight
+
+
+class Reflection(Recurrence):
+    """r = 2 act(W r + drive) - W r. A drive that `act` cuts off leaves r small, however large it is."""
+
+    def __init__(self, weight: Tensor, drive: Tensor, act: Map) -> None:
+        super().__init__(weight, torch.zeros_like(drive), partial(_reflected, act, drive))
+        self.drive, self.act = drive, act
+
+    def activation_of(self, columns: slice) -> Map:
+        return partial(_reflected, self.act, self.drive[:, columns].contiguous())
+
+
+def _reflected(act: Map, drive: Tensor, fed: Tensor) -> Tensor:
+    return 2 * act(fed + drive) - fed
 
 
 class RecurrenceAdjoint(Recurrence):
@@ -126,6 +145,15 @@ class RecurrenceAdjoint(Recurrence):
 
     def shared_jacobian(self, z: Tensor) -> Tensor:
         return self.weight * self._slopes.mean(0)
+
+
+def lengths(rows: Tensor) -> Tensor:
+    """The l2 norm of each row, also where the squares would underflow or overflow."""
+    plain = torch.linalg.vector_norm(rows, dim=1)
+    if torch.equal(plain, plain.clamp(1e-15, 1e15)):
+        return plain
+    largest = rows.abs().amax(1).clamp_min_(torch.finfo(rows.dtype).tiny)
+    return torch.linalg.vector_norm(rows / largest[:, None], dim=1) * largest
 
 
 def slopes_at(activation: Map, point: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from lipcheck.errors import ConvergenceError
 Field = Callable[[float, Tensor], Tensor]
 
 MAX_STEPS = 20_000
+_LEAST_PULSE = 30
+"""In tolerances. The interpolant is less exact than the step, so less than this is no sign of a pulse."""
 
 _NODES = (1 / 5, 3 / 10, 4 / 5, 8 / 9, 1.0, 1.0)
 _STAGES = (
@@ -27,9 +30,15 @@ _STAGES = (
 )
 _ERROR = (71 / 57600, 0.0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
 _DENSE = (
-    -12715105075 / 11282082432, 0.0, 87487479700 / 32700410799, -10690763975 / 1880347072,
-    701980252875 / 199316789632, -1453857185 / 822651844, 69997945 / 29380423,
+    (1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0),
+    (0.0, 0.0, 131558114200 / 32700410799, -1754552775 / 470086768,
+     127303824393 / 49829197408, -282668133 / 205662961, 40617522 / 29380423),
+    (0.0, 0.0, -68118460800 / 10900136933, 14199869525 / 1410260304,
+     -318862633887 / 49829197408, 2019193451 / 616988883, -110615467 / 29380423),
+    (0.0, 0.0, 87487479700 / 32700410799, -10690763975 / 1880347072,
+     701980252875 / 199316789632, -1453857185 / 822651844, 69997945 / 29380423),
 )  # fmt: skip
+"""Shampine's interpolant, in the first rate and the others' differences from it."""
 
 
 @dataclass(frozen=True)
@@ -39,47 +48,77 @@ class Step:
     before: Tensor
     after: Tensor
     rates: Sequence[Tensor]
+    almost: Tensor
+    """The state of the last stage but one, which is at the end too."""
 
     @staticmethod
     def take(field: Field, start: float, end: float, state: Tensor, rate: Tensor | None = None) -> Step:
         """`rate` is the field at the start, where the step before has left it."""
         rates, length, after = [field(start, state) if rate is None else rate], end - start, state
         for node, weights in zip(_NODES, _STAGES, strict=True):
-            after = _combined(weights, rates, length).add_(state)
+            almost, after = after, _combined(weights, rates, length).add_(state)
             rates.append(field(end if node == 1 else start + node * length, after))
-        return Step(start, end, state, after, rates)
+        return Step(start, end, state, after, rates, almost)
 
-    def error(self, tol: float, sizes: Sequence[int]) -> float:
-        """The largest root mean square among the state's parts, as a share of what is allowed."""
-        allowed = torch.maximum(self.before.abs(), self.after.abs()).add_(1).mul_(tol)
-        shares = _combined(_ERROR, self.rates, self.end - self.start).div_(allowed).flatten().square_()
-        error = torch.stack([part.mean() for part in shares.split(list(sizes)) if len(part)]).max().item()
-        return math.sqrt(error) if math.isfinite(error) and self.after.isfinite().all() else math.inf
+    @property
+    def length(self) -> float:
+        return self.end - self.start
+
+    def error(self) -> Tensor:
+        """Of each entry."""
+        return _combined(_ERROR, self.rates, self.length).abs_()
+
+    def _polynomial(self) -> Tensor:
+        """The coefficients of s to s^4 in the change of the state, at the share s of the step."""
+        rates = torch.stack(list(self.rates)).flatten(1)
+        rates[1:] -= rates[0]
+        return rates.new_tensor(_DENSE) @ rates * self.length
 
     def interpolant(self) -> Callable[[float], Tensor]:
-        length, change = self.end - self.start, self.after - self.before
-        bend = length * self.rates[0] - change
-        twist, rest = change - length * self.rates[-1] - bend, _combined(_DENSE, self.rates, length)
-        start, before = self.start, self.before
+        polynomial, start, length, before = self._polynomial().T, self.start, self.length, self.before
 
         def state_at(time: float) -> Tensor:
             s = (time - start) / length
-            return before + s * (change + (1 - s) * (bend + s * (twist + (1 - s) * rest)))
+            powers = before.new_tensor([s, s**2, s**3, s**4])
+            return torch.addmv(before.flatten(), polynomial, powers).view(before.shape)
 
         return state_at
+
+    def defect(self, field: Field, times: Sequence[float]) -> Tensor:
+        """How far the field is from the interpolant's slope at these times, at most, for each entry."""
+        polynomial, before, worst = self._polynomial().T, self.before.flatten(), torch.zeros_like(self.before)
+        shares = [(time - self.start) / self.length for time in times]
+        powers = before.new_tensor([[s, s**2, s**3, s**4] for s in shares])
+        slopes = before.new_tensor([[1, 2 * s, 3 * s**2, 4 * s**3] for s in shares]) / self.length
+        for time, power, slope in zip(times, powers, slopes, strict=True):
+            rate = field(time, torch.addmv(before, polynomial, power).view(worst.shape))
+            missed = torch.addmv(rate.flatten(), polynomial, slope, alpha=-1)
+            torch.maximum(worst, missed.abs_().view(worst.shape), out=worst)
+        return worst
+
+
+class Control(Protocol):
+    def measure(self, step: Step) -> Callable[[Tensor], float]:
+        """Gives the errors of the entries in this step as one share of what is allowed."""
+
+    def accept(self, step: Step) -> None: ...
 
 
 @dataclass
 class Stepper:
-    """Keeps its step length from one stretch to the next. `sizes` splits the state for `Step.error`."""
+    """Keeps its step length from one stretch to the next."""
 
-    tol: float
-    sizes: Sequence[int]
+    control: Control
+    spacing: float
+    """The field is looked at this often in time, or a long step could pass over a pulse."""
     length: float
     tries: int = MAX_STEPS
     """How many are left."""
 
-    def steps(self, field: Field, start: float, end: float, state: Tensor) -> Iterator[Step]:
+    def steps(
+        self, field: Field, start: float, end: float, state: Tensor, probe: Field | None = None
+    ) -> Iterator[Step]:
+        """`probe` is a cheaper way to call the field."""
         rate = field(start, state)
         while start != end:
             is_last = self.length >= abs(end - start)
@@ -88,12 +127,32 @@ class Stepper:
             if until == start or self.tries < 0:
                 raise ConvergenceError(f"its steps became too small at t = {start:.4g}")
             step = Step.take(field, start, until, state, rate)
-            error = step.error(self.tol, self.sizes)
+            error = self._error(step, probe or field)
             length = abs(until - start) * min(10.0, max(0.2, 0.9 * max(error, 1e-10) ** -0.2))
             self.length = max(length, self.length) if is_last and error <= 1 else length
             if error <= 1:
+                self.control.accept(step)
                 start, state, rate = until, step.after, step.rates[-1]
                 yield step
+
+    def _error(self, step: Step, field: Field) -> float:
+        if not step.after.abs().max() < math.inf:
+            return math.inf
+        share = self.control.measure(step)
+        error = share(step.error())
+        if error <= 1 and (times := self._unseen(step)):
+            error = max(share(step.defect(field, times) * (self.spacing / _LEAST_PULSE)), error)
+        # A jump in the field cannot be placed more exactly than the time is known.
+        if error < math.inf and abs(step.length) <= 2 * torch.finfo(step.after.dtype).eps * abs(step.start):
+            return min(error, 0.1)
+        return error if error < math.inf else math.inf
+
+    def _unseen(self, step: Step) -> list[float]:
+        """The widest gap between a step's own stages is half its length."""
+        if abs(step.length) <= 2 * self.spacing:
+            return []
+        first, last = sorted((step.start / self.spacing, step.end / self.spacing))
+        return [place * self.spacing for place in range(math.floor(first) + 1, math.ceil(last))]
 
 
 def replayed_backwards(field: Field, times: Sequence[float], state: Tensor) -> Iterator[Step]:
@@ -101,8 +160,8 @@ def replayed_backwards(field: Field, times: Sequence[float], state: Tensor) -> I
 
     Halving keeps log2(n) states for n steps, and repeats each step about log2(n) / 2 times.
     """
-    if len(times) == 2:
-        yield Step.take(field, times[0], times[1], state)
+    if len(times) <= 2:
+        yield from (Step.take(field, start, end, state) for start, end in pairwise(times))
         return
     half = len(times) // 2
     yield from replayed_backwards(field, times[half:], _advanced(field, times[: half + 1], state))

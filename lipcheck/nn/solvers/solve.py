@@ -8,11 +8,9 @@ from itertools import chain, cycle
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from lipcheck.nn.solvers import methods
-from lipcheck.nn.solvers.problems import Problem
-from lipcheck.nn.solvers.smoothing import follow_path
+from lipcheck.nn.solvers.problems import Problem, lengths
 from lipcheck.nn.solvers.sweeps import sweep
 
 # A residual is relative to |z|, but to at most this many times the first |z|: otherwise a state that
@@ -39,7 +37,6 @@ def _automatic() -> Iterator[Stage]:
     opening = [Stage(methods.refine, 4, 0.5), Stage(sweep, 2, 0.55), Stage(methods.chord, 8, 0.3)]
     rounds = [
         Stage(methods.anderson, 25, 0.5),
-        Stage(follow_path),
         Stage(_newton_if_small, 6, 0.5),
         Stage(methods.average, 60, 0.5),
     ]
@@ -60,25 +57,40 @@ def default_tolerance(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps ** 0.75
 
 
-class Solution:
+class Outcome:
+    """How near a solve came, for each sample."""
+
+    def __init__(self, residuals: Tensor, iterations: int, tol: float) -> None:
+        self.residuals, self.iterations = residuals, iterations
+        self.tol = residuals.new_tensor(
+            tol
+        ).item()  # rounded, so that tensors and floats compare with it alike
+        self.worst = residuals.max().item() if len(residuals) else 0.0
+
+    @property
+    def converged(self) -> bool:
+        return self.worst <= self.tol
+
+
+class Solution(Outcome):
     """Each sample's best state so far. A sample that has converged keeps the state it had then."""
 
     def __init__(self, start: Tensor, tol: float, unit: Tensor) -> None:
-        self.z, self.iterations = start, 0
-        self.tol = unit.new_tensor(tol).item()  # rounded, so that tensors and floats compare with it alike
-        self.residuals = self._distances = torch.full_like(unit, math.inf)
-        self.worst = math.inf if len(start) else 0.0
-        self._least = unit.clamp_min(torch.finfo(unit.dtype).tiny ** 0.5)
-        self._most = GROWTH * self._least
+        super().__init__(torch.full_like(unit, math.inf), 0, tol)
+        self.z, self._distances = start, self.residuals
+        self._least = unit.clamp_min(torch.finfo(unit.dtype).tiny)
+        self._most = (GROWTH * self._least).clamp_max(torch.finfo(unit.dtype).max)
         self._absorbing = self._least / (16 * torch.finfo(unit.dtype).eps)
 
     def relative(self, z: Tensor, distance: Tensor) -> Tensor:
         """Each row's distance relative to its state; infinite where rounding in a large z hides a step."""
-        size = vector_norm(z, dim=1)
-        return (distance / size.clamp(self._least, self._most)).masked_fill_(size > self._absorbing, math.inf)
+        size = lengths(z)
+        return (distance / size.clamp(self._least, self._most)).masked_fill_(
+            size >= self._absorbing, math.inf
+        )
 
     def record(self, z: Tensor, residual: Tensor) -> None:
-        distances = vector_norm(residual, dim=1)
+        distances = lengths(residual)
         residuals = self.relative(z, distances)
         better = (distances < self._distances) & (self.residuals > self.tol)
         if not better.all():
@@ -91,13 +103,9 @@ class Solution:
 
     def confirm(self, residual: Tensor) -> None:
         """Withdraw convergence where a fresh residual is worse than rounding explains."""
-        fresh = self.relative(self.z, vector_norm(residual, dim=1)).nan_to_num(math.inf, math.inf)
+        fresh = self.relative(self.z, lengths(residual)).nan_to_num(math.inf, math.inf)
         self.residuals = torch.where(fresh > 2 * self.tol, fresh, self.residuals)
         self.worst = self.residuals.max().item()
-
-    @property
-    def converged(self) -> bool:
-        return self.worst <= self.tol
 
 
 @torch.no_grad()
@@ -108,7 +116,7 @@ def solve(
 
     `unit` is the size of a typical state, by default that of the start.
     """
-    solution = Solution(start, tol, vector_norm(start, dim=1) if unit is None else unit)
+    solution = Solution(start, tol, lengths(start) if unit is None else unit)
     for stage in SOLVERS[solver]():
         if solution.converged or solution.iterations >= max_iter:
             break

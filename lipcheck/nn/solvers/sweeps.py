@@ -2,10 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from lipcheck.nn.solvers.methods import Steps, iterate
-from lipcheck.nn.solvers.problems import Problem, Recurrence
+from lipcheck.nn.solvers.problems import Problem, Recurrence, lengths
 
 BLOCKS = 4
 NARROWEST_BLOCK = 64
@@ -35,6 +34,7 @@ def _exact(problem: Recurrence, z: Tensor, blocks: list[slice]) -> Steps:
         (
             problem.injection[:, block].contiguous(),
             problem.weight[block].T,
+            problem.activation_of(block),
             problem.feed_of(block),
             fed[:, block],
         )
@@ -42,8 +42,8 @@ def _exact(problem: Recurrence, z: Tensor, blocks: list[slice]) -> Steps:
     ]
     while True:
         parts = []
-        for injection, weight, feed, target in pieces:
-            parts.append(problem.activation(torch.addmm(injection, fed, weight)))
+        for injection, weight, activation, feed, target in pieces:
+            parts.append(activation(torch.addmm(injection, fed, weight)))
             target.copy_(feed(parts[-1]))
         previous, z = z, torch.cat(parts, dim=1)
         yield z, z - previous
@@ -52,18 +52,18 @@ def _exact(problem: Recurrence, z: Tensor, blocks: list[slice]) -> Steps:
 def _coarse(problem: Recurrence, z: Tensor, blocks: list[slice]) -> Steps:
     """Multiply only the change since an anchor, in bfloat16. Move the anchor when rounding starts to tell."""
     weights = [problem.weight[block].bfloat16() for block in blocks]
-    feeds = [problem.feed_of(block) for block in blocks]
+    maps = [(problem.activation_of(block), problem.feed_of(block)) for block in blocks]
     anchor, base, change = torch.zeros_like(z), problem.injection, problem.feed(z).bfloat16()
     while True:
         parts = []
-        for block, weight, feed in zip(blocks, weights, feeds, strict=True):
+        for block, weight, (activation, feed) in zip(blocks, weights, maps, strict=True):
             # The kernels are faster with a contiguous matrix on the left.
             product = (weight @ change.T).T if weight.is_contiguous() else change @ weight.T
-            parts.append(problem.activation(base[:, block] + product))
+            parts.append(activation(base[:, block] + product))
             change[:, block] = feed(parts[-1]) - anchor[:, block]
         previous, z = z, torch.cat(parts, dim=1)
-        step = vector_norm(z - previous, dim=1, keepdim=True)
-        rounding = COARSE_ERROR * vector_norm(change.float(), dim=1, keepdim=True)
+        step = lengths(z - previous)[:, None]
+        rounding = COARSE_ERROR * lengths(change.float())[:, None]
         yield z, step + rounding
         if (step / rounding).nan_to_num(0.0, 0.0).max() <= 4:
             anchor = problem.feed(z)
