@@ -1,11 +1,8 @@
 """Reads the arrays that users hand in, from a file or from memory, and fits them to a graph's values."""
 
 import os
-import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +11,9 @@ from torch import Tensor
 
 from lipcheck.errors import UsageError
 from lipcheck.graph import Shape, Value
+from lipcheck.npz import DAMAGE, Limit, open_npz
 
-MOST_BYTES = 16 * 2**30
+LIMIT = Limit(always=2**28, most=2**32)
 
 
 @contextmanager
@@ -26,7 +24,7 @@ def _reading(path: str | os.PathLike[str], kind: str, advice: str) -> Iterator[N
         raise
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
-    except (ValueError, EOFError, MemoryError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
+    except DAMAGE as error:
         raise UsageError(f"{path} is not an {kind} file of numbers ({error}). {advice}") from error
 
 
@@ -39,26 +37,23 @@ def read_npz(
 ) -> dict[str, Any]:
     """With `any_name`, a file's only array is the required one, whatever it is called."""
     advice = f"Write it with numpy.savez(path, {', '.join(f'{key}={key}' for key in required)})."
-    with (
-        _reading(path, ".npz", advice),
-        Path(path).open("rb") as file,
-        np.lib.npyio.NpzFile(file, allow_pickle=False) as archive,
-    ):
-        assert archive.zip is not None
-        if sum(member.file_size for member in archive.zip.infolist()) > MOST_BYTES:
-            raise UsageError(
-                f"{path} unpacks to more than the limit of {MOST_BYTES >> 30} GiB. Use a part of it."
-            )
-        if any_name and len(archive.files) == 1:
-            return {required[0]: archive[archive.files[0]]}
-        if missing := [key for key in required if key not in archive]:
-            raise UsageError(f"{path} has no array '{missing[0]}', only {archive.files}. {advice}")
-        return {key: archive[key] for key in (*required, *optional) if key in archive}
+    with _reading(path, ".npz", advice), open_npz(path) as archive:
+        if any_name and len(archive.names) == 1:
+            return {required[0]: archive.read(archive.names, LIMIT)[archive.names[0]]}
+        if missing := [key for key in required if key not in archive.names]:
+            raise UsageError(f"{path} has no array '{missing[0]}', only {archive.names[:20]}. {advice}")
+        return archive.read([key for key in (*required, *optional) if key in archive.names], LIMIT)
 
 
 def read_npy(path: str | os.PathLike[str]) -> np.ndarray:
     with _reading(path, ".npy", "Write it with numpy.save(path, array)."):
-        return np.lib.format.open_memmap(path, mode="r")
+        array = np.lib.format.open_memmap(path, mode="r")
+    if 8 * array.size > LIMIT.always:
+        raise UsageError(
+            f"{path} holds {array.size:,} numbers, past the limit of {LIMIT.always // 8:,}. "
+            "Give an array for one sample."
+        )
+    return array
 
 
 def split_numbers(text: str) -> str | list[str]:
@@ -70,6 +65,8 @@ def split_numbers(text: str) -> str | list[str]:
 def as_numbers(array: Any, what: str, advice: str = "") -> Tensor:
     """A float64 tensor on the CPU, without NaN."""
     try:
+        if array.is_complex() if isinstance(array, Tensor) else np.iscomplexobj(array):
+            raise TypeError("these are complex")
         given = (
             array.detach()
             if isinstance(array, Tensor)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import json
 import math
 import os
-import zipfile
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,9 +17,10 @@ import torch
 from lipcheck.errors import UsageError
 from lipcheck.files import staged
 from lipcheck.graph import Answer, Choices
+from lipcheck.npz import DAMAGE, Limit, open_npz
 
 VERSION = 1
-MOST_BYTES = 4 * 2**30
+LIMIT = Limit(always=2**27, most=2**32)
 
 _AGAIN = "Make it again with `lipcheck estimate MODEL --certificate FILE.npz`."
 
@@ -58,7 +57,9 @@ class Certificate:
         }
         header |= {"upper": np.float64(self.upper), "log10_upper": np.float64(self.log10_upper)}
         with staged(Path(path)) as draft, draft.open("wb") as file:
-            np.savez_compressed(file, **header, **arrays)
+            # A large proof could pack so well that it would be taken for padding.
+            large = sum(8 * array.size for array in arrays.values()) > LIMIT.always / 2
+            (np.savez if large else np.savez_compressed)(file, **header, **arrays)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Certificate:
@@ -77,7 +78,7 @@ class Certificate:
             if array.dtype.kind not in "fiu" or array.dtype.itemsize > 8:
                 raise _damaged(path, f"'{key}' does not hold real numbers")
             place, _, name = key.rpartition("/")
-            wide = array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
+            wide = array.astype(np.float64 if array.dtype.kind == "f" else np.int64, copy=False)
             answers.setdefault(place, {})[name] = torch.from_numpy(wide)
         return Certificate(answers, upper, log10, made_for)
 
@@ -88,23 +89,13 @@ def _damaged(path: str | os.PathLike[str], why: str) -> UsageError:
 
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            assert archive.zip is not None
-            if sum(member.file_size for member in archive.zip.infolist()) > MOST_BYTES:
-                raise OverflowError(f"it unpacks to more than the limit of {MOST_BYTES >> 30} GiB")
-            return {key: np.asarray(archive[key]) for key in archive.files}
+        with open_npz(path) as archive:
+            return archive.read(archive.names, LIMIT)
+    except UsageError:
+        raise
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except (
-        OSError,
-        ValueError,
-        EOFError,
-        MemoryError,
-        OverflowError,
-        RuntimeError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except (OSError, *DAMAGE) as error:
         raise _damaged(path, str(error)) from error
 
 
