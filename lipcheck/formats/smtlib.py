@@ -37,7 +37,7 @@ def commands(text: str) -> Iterator[Form]:
     if _count_words(text) > MOST_WORDS:
         raise ValueError(f"it is past the limit of {MOST_WORDS:,} names, numbers and brackets")
     # The leading bracket puts whatever precedes the first command after a token, like all other words.
-    stack, line = [], 1
+    stack, line = list[Form](), 1
     for token in _TOKEN.finditer(")" + text):
         bracket, rest = token.groups()
         words = (_INDEX.sub(_without_spaces, rest) if "[" in rest else rest).split()

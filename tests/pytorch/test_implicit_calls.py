@@ -174,8 +174,8 @@ def test_the_figures_of_a_solve_depend_on_the_input(use):
 
 
 class Rescaled(ConvexQP):
-    def _inverse(self):
-        return 50 * super()._inverse()
+    def _terms(self):
+        return [each / 50 for each in super()._terms()]
 
 
 class Named(ConvexQP):
@@ -184,7 +184,7 @@ class Named(ConvexQP):
 
 
 def test_a_layer_whose_code_was_changed_is_not_taken_for_the_original():
-    assert_unsupported(Rescaled(torch.eye(2)), "replaces '_inverse'")
+    assert_unsupported(Rescaled(torch.eye(2)), "replaces '_terms'")
     layer = Equilibrium(2, 2)
     layer.activation.forward = lambda y: 50 * y.relu()
     assert_unsupported(layer, "replaces 'activation.forward'")

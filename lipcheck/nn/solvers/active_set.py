@@ -97,10 +97,10 @@ def _least_distance(p: Programme, x: Tensor, room: float, max_iter: int) -> Tens
     shares = room * x.new_tensor(np.random.default_rng(0).uniform(0.5, 1, len(p.G)))
     excess = (z @ p.G.T - p.h) * p.scales
     excess -= shares * (excess.abs() + (z @ p.factor).norm(dim=1, keepdim=True))
-    excess = (excess / excess.amax(1, keepdim=True).abs()).nan_to_num(0.0).clamp(-1e30, 1).cpu().numpy()
-    matrix = np.vstack([-p.rows.T.cpu().numpy(), excess[:1]])
-    active, target = np.zeros(excess.shape, bool), np.eye(1, len(matrix), len(matrix) - 1)[0]
-    for flags, row in zip(active, excess, strict=True):
+    scaled = (excess / excess.amax(1, keepdim=True).abs()).nan_to_num(0.0).clamp(-1e30, 1).cpu().numpy()
+    matrix = np.vstack([-p.rows.T.cpu().numpy(), scaled[:1]])
+    active, target = np.zeros(scaled.shape, bool), np.eye(1, len(matrix), len(matrix) - 1)[0]
+    for flags, row in zip(active, scaled, strict=True):
         matrix[-1] = row
         with suppress(RuntimeError, np.linalg.LinAlgError):
             flags[:] = nnls(matrix, target, maxiter=max_iter)[0] > 0
