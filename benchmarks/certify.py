@@ -64,7 +64,7 @@ def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
 
 
 def _decided(certifier: Certifier, x: Tensor, y: Tensor, radius: float) -> Tensor:
-    radii = certifier.start(x.flatten(1), y)
+    radii, _ = certifier.start(x.flatten(1), y)
     samples = ((radii.scores.values.argmax(1) == y) & (radii.proved < radius)).nonzero()[:, 0]
     assert certifier.local
     certifier.local.attempt(radii, samples, torch.full((len(samples),), radius, dtype=torch.float64))
@@ -77,7 +77,7 @@ def _compared(path: Path, x: Tensor, y: Tensor | None, radius: float) -> Iterato
     assert model.graph
     x = x.double().reshape(-1, *model.graph.inputs[0].shape)
     labels = torch.vmap(model.graph.run)(x)[0].flatten(1).argmax(1) if y is None else y
-    peer, certifier = Crown(model.graph), certifier_of(model.graph, Settings.of(norm="inf"), x, labels)
+    peer, certifier = Crown(model.graph), certifier_of(model, Settings.of(norm="inf"), x, labels)
     work = f"{path.stem}, {len(x)} samples, l-infinity {radius}"
 
     ours, mine = timed(lambda: _decided(certifier, x, labels, radius), repeats=3)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,11 @@ from lipcheck.api.arrays import as_numbers, read_npz
 from lipcheck.errors import UsageError
 from lipcheck.graph import Graph, Shape
 
+Array = np.ndarray | Tensor
+
+MOST_ENTRIES = 2**28
+"""In one array of a file: 2 GiB in float64, from what may be a few kilobytes on disk."""
+
 
 @dataclass(frozen=True, eq=False)
 class Samples:
@@ -22,26 +28,48 @@ class Samples:
     y: Tensor | None
 
 
-def read_arrays(data: Any, *, labels: bool) -> tuple[Tensor, Tensor | None]:
-    """x and, if there are any, the labels, from an .npz path, an (x, y) pair, or x alone."""
+def read_stored(data: Any, *, labels: bool) -> tuple[Array, Array | None]:
+    """x and any labels in their own dtypes, from an .npz path, an (x, y) pair, or x alone."""
     if isinstance(data, str | os.PathLike):
         arrays = read_npz(data, ["x", "y"] if labels else ["x"], ["y"])
-        x, y = arrays["x"], arrays.get("y")
+        x, y = _within_limit(data, "x", arrays), _within_limit(data, "y", arrays) if "y" in arrays else None
     else:
         x, y = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
     if labels and y is None:
         raise UsageError("The data has no labels. Give an (x, y) pair, or an .npz file with x and y.")
+    x = x if isinstance(x, Array) else as_numbers(x, "The data's x")
+    if not x.shape or len(x) == 0:
+        raise UsageError("The data's x must hold at least one sample.")
+    return x, y if isinstance(y, Array | None) else as_numbers(y, "The data's y")
+
+
+def _within_limit(path: str | os.PathLike[str], name: str, arrays: dict[str, np.ndarray]) -> np.ndarray:
+    if (entries := arrays[name].size) > MOST_ENTRIES:
+        raise UsageError(
+            f"{path} holds {entries:,} numbers in {name}, past the limit of {MOST_ENTRIES:,}. "
+            "Use a part of it."
+        )
+    return arrays[name]
+
+
+def _widened(x: Array) -> Tensor:
     x = as_numbers(x, "The data's x")
-    if x.dim() == 0 or len(x) == 0 or not x.isfinite().all():
-        raise UsageError("The data's x must hold at least one sample, and only finite numbers.")
-    return x, None if y is None else as_numbers(y, "The data's y")
+    if x.numel() and not torch.stack(x.aminmax()).isfinite().all():
+        raise UsageError("The data's x must hold only finite numbers.")
+    return x
+
+
+def read_arrays(data: Any, *, labels: bool) -> tuple[Tensor, Tensor | None]:
+    """As `read_stored`, in float64."""
+    x, y = read_stored(data, labels=labels)
+    return _widened(x), None if y is None else as_numbers(y, "The data's y")
 
 
 def _without_ones(shape: Shape) -> Shape:
     return tuple(length for length in shape if length != 1)
 
 
-def fitted(x: Tensor, graph: Graph) -> Tensor:
+def _require_fit(x: Array, graph: Graph) -> None:
     if len(graph.inputs) != 1:
         raise UsageError(
             f"--data serves models with one input, and this one has {len(graph.inputs)}. Leave it out."
@@ -54,36 +82,47 @@ def fitted(x: Tensor, graph: Graph) -> Tensor:
             f"and the model takes {graph.inputs[0].shape}. "
             "Store x as (samples, ...) in the model's layout, and use an input shape whose batch axis is 1."
         )
+
+
+def fitted(x: Tensor, graph: Graph) -> Tensor:
+    _require_fit(x, graph)
     return x.reshape(len(x), *graph.inputs[0].shape)
 
 
 def read_inputs(data: Any, graph: Graph) -> Tensor:
     """x alone, whatever else the data holds."""
     if isinstance(data, str | os.PathLike):
-        data = read_npz(data, ["x"])["x"]
-    x = data[0] if isinstance(data, tuple) and len(data) == 2 else data
-    return fitted(read_arrays((x, None), labels=False)[0], graph)
+        data = _within_limit(data, "x", read_npz(data, ["x"]))
+    x, _ = read_stored((data[0] if isinstance(data, tuple) and len(data) == 2 else data, None), labels=False)
+    _require_fit(x, graph)
+    return fitted(_widened(x), graph)
 
 
-def _class_labels(y: Tensor, samples: int, classes: int) -> Tensor:
-    if y.numel() != samples or not torch.equal(y, y.round()):
+def _whole_numbers(y: Array | None, samples: int) -> Tensor | None:
+    """If there is one for each sample."""
+    if y is None or math.prod(y.shape) != samples:
+        return None
+    y = as_numbers(y, "The data's y")
+    return y.flatten() if torch.equal(y, y.round()) else None
+
+
+def read_samples(data: Any, graph: Graph, *, labels: bool) -> Samples:
+    """With `labels`, y must be class numbers. Without, it is kept if it looks like them, and checked.
+
+    Every size is checked before x is widened, which can take eight times its memory.
+    """
+    x, given = read_stored(data, labels=labels)
+    _require_fit(x, graph)
+    # A single output is the score of class 1 against class 0.
+    classes, y = max(2, sum(value.size for value in graph.outputs)), _whole_numbers(given, len(x))
+    if labels and given is not None and y is None:
         raise UsageError(
-            f"y must hold one whole class number for each of the {samples} samples, and has the shape "
-            f"{tuple(y.shape)}. For one-hot labels, store y.argmax(1)."
+            f"y must hold one whole class number for each of the {len(x)} samples, and has the shape "
+            f"{tuple(given.shape)}. For one-hot labels, store y.argmax(1)."
         )
-    if y.min() < 0 or y.max() >= classes:
+    if y is not None and (y.min() < 0 or y.max() >= classes):
         raise UsageError(
             f"The labels run from {y.min():g} to {y.max():g}, and the model has {classes} classes. "
             f"Number them from 0 to {classes - 1}."
         )
-    return y.flatten().long()
-
-
-def read_samples(data: Any, graph: Graph, *, labels: bool) -> Samples:
-    """With `labels`, y must be class numbers. Without, it is kept if it looks like them, and checked."""
-    x, y = read_arrays(data, labels=labels)
-    # A single output is the score of class 1 against class 0.
-    classes = max(2, sum(value.size for value in graph.outputs))
-    if y is not None and not labels and (y.numel() != len(x) or not torch.equal(y, y.round())):
-        y = None
-    return Samples(fitted(x, graph), None if y is None else _class_labels(y, len(x), classes))
+    return Samples(fitted(_widened(x), graph), None if y is None else y.long())

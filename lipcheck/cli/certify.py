@@ -17,6 +17,12 @@ from lipcheck.render.certify import certification_document
     radius=option(float, "R", "The size of perturbation at which to report certified accuracy."),
     **LOADING,
     **ANALYSIS,
+    timeout=option(
+        float,
+        "S",
+        "End the searches after this many seconds. Every sample keeps a true radius.",
+        under=Section.effort,
+    ),
     witness=option(
         Path, "FILE.npz", "Save the inputs that flip a sample within the radius.", under=Section.output
     ),

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from lipcheck.graph import Graph, Node, Value, run_batch, run_flat, split_inputs
+from lipcheck.graph import Box, Graph, Node, Value, run_batch, run_flat, split_inputs
 from lipcheck.ops.decisions import Seam
+from lipcheck.proof.floats.ties import Ties
 from lipcheck.proof.paths import along_paths
 from lipcheck.proof.problem import Problem
 from lipcheck.rounding import float_above
@@ -45,10 +46,16 @@ class Classifier:
     problem: Problem
     gains: Mapping[Node, Sequence[Decimal]]
     device: str
+    ties: Ties
 
     @property
     def graph(self) -> Graph:
         return self.problem.graph
+
+    def lead(self, scores: Box, y: Tensor) -> Tensor:
+        """(samples, classes): by how much y must lead each class, if the computed scores lie in the box."""
+        lo, hi = (as_classes(end.reshape(len(y), -1).cpu()) for end in (scores.lo, scores.hi))
+        return self.ties.lead(Box(lo.gather(1, y[:, None]), hi.gather(1, y[:, None])), Box(lo, hi))
 
     def scores(self, x: Tensor) -> Scores:
         """A solver's error need not shrink with its output, so the later gains carry it to the scores."""

@@ -1,4 +1,7 @@
-"""If f_y - f_j has the constant L_yj, class j cannot overtake y within (f_y - f_j) / L_yj."""
+"""If f_y - f_j has the constant L_yj, class j cannot overtake y within (f_y - f_j - d_yj) / L_yj.
+
+Here d_yj is what the model's own rounding can take off that margin, anywhere in the ball.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lipcheck.graph import Choices
+from lipcheck.graph import Choices, Node
 from lipcheck.ops import Dense
 from lipcheck.proof.classifier import Classifier, Scores, as_classes
 from lipcheck.proof.ellipsoid.bounds import direction_bounds
+from lipcheck.proof.floats.deviations import Deviations
 from lipcheck.proof.layerwise import Layerwise
 from lipcheck.proof.paths import L1, L2, LINF
 from lipcheck.proof.replay import has_l2_gains, upper_bound
@@ -19,6 +23,9 @@ from lipcheck.proof.scores import final_layer
 from lipcheck.rounding import error_of, float_above, times
 
 _MOST_DIRECTION_ENTRIES = 20_000_000
+_MOST_TRIALS, _FIRST_TRIAL, _WIDEST = 8, 4.0, 1e30
+_LOOSE_PRODUCT = 30
+"""Past this many times the bound, the product of the layers is too coarse to carry roundoff."""
 
 
 class GlobalMargins:
@@ -29,8 +36,12 @@ class GlobalMargins:
     ) -> None:
         problem, graph, gains = classifier.problem, classifier.graph, classifier.gains
         outputs, self.norm, self.labels = graph.outputs[0].size, problem.norm, labels
-        whole = upper_bound(problem, layerwise, gains, choices.at("scores"), tuned=False).bound
-        self.whole = float_above(times(whole, self.norm.dual([1] * min(2, outputs))))
+        whole = upper_bound(problem, layerwise, gains, choices.at("scores"), tuned=False)
+        self.classifier, by_parts = classifier, whole.product > _LOOSE_PRODUCT * whole.bound
+        self.deviations = Deviations(
+            layerwise, classifier.ties.arithmetic, choices.at("roundoff"), by_parts=by_parts
+        )
+        self.whole = float_above(times(whole.bound, self.norm.dual([1] * min(2, outputs))))
         by_pair = len(labels) * max(2, outputs) * outputs <= _MOST_DIRECTION_ENTRIES and has_l2_gains(
             layerwise
         )
@@ -62,8 +73,42 @@ class GlobalMargins:
             bounds = bounds.minimum(gaps[places] * features)
         return bounds if self.pairs is None else bounds.fmin(self.pairs[torch.searchsorted(self.labels, y)])
 
-    def radii(self, scores: Scores, y: Tensor) -> Tensor:
-        """(samples, classes): within which each class cannot overtake y."""
+    def radii(self, x: Tensor, scores: Scores, y: Tensor) -> tuple[Tensor, list[Node | None]]:
+        """(samples, classes): within which each class cannot overtake y. Also the node to blame for a 0.
+
+        Roundoff grows with the ball on which it is bounded, so where it costs much, smaller balls are tried.
+        """
+        ideal = self.exact_radii(scores, y)
+        ceiling = ideal.amin(1).clamp(max=_WIDEST)
+        radii, trial = torch.zeros_like(ideal).scatter(1, y[:, None], math.inf), _FIRST_TRIAL * ceiling
+        blamed: dict[int, Node | None] = {}
+        for _ in range(_MOST_TRIALS):
+            rows = (ceiling > 1.02 * radii.amin(1)).nonzero()[:, 0]
+            if not len(rows):
+                break
+            lost, nodes = self.roundoff(x[rows], y[rows], trial[rows])
+            blamed |= zip(rows.tolist(), nodes, strict=True)
+            part = Scores(scores.values[rows], scores.errors[rows] + lost / 2, scores.drift[rows])
+            found = self.exact_radii(part, y[rows])
+            radii[rows] = radii[rows].maximum(found.minimum(trial[rows, None]))
+            # A ball that is not proved whole is too wide, and one that roundoff hardly shrinks is the last.
+            ceiling[rows] = ceiling[rows].where(
+                found.amin(1) >= trial[rows], ceiling[rows].minimum(trial[rows])
+            )
+            best = radii.amin(1)
+            trial = ((best + ceiling) / 2).where(best > 0, ceiling / 8)
+        is_lost = (radii.amin(1) == 0).tolist()
+        return radii, [blamed.get(row) if lost else None for row, lost in enumerate(is_lost)]
+
+    def roundoff(self, x: Tensor, y: Tensor, radius: Tensor) -> tuple[Tensor, list[Node | None]]:
+        """(samples, classes): |e_y - e_j| <= min(|e_y| + |e_j|, sqrt(2) |e|), and the lead that ties need."""
+        output, blamed = self.deviations.on_balls(self.classifier.problem, x, radius)
+        slips = as_classes(output.slip.entries.reshape(len(x), -1))
+        in_pairs = (slips.gather(1, y[:, None]) + slips).minimum(1.415 * output.slip.length[:, None])
+        return in_pairs + self.classifier.lead(output.box, y), blamed
+
+    def exact_radii(self, scores: Scores, y: Tensor) -> Tensor:
+        """(samples, classes), for a model that does not round."""
         at_sample, growth = 2 * scores.drift.T[..., None]
         radii = (scores.margins(y) - at_sample) / (self.constants(y) + growth) * (1 - error_of(4))
         return radii.nan_to_num(0.0, math.inf, 0.0).clamp(min=0).scatter(1, y[:, None], math.inf)

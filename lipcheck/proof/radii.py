@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lipcheck.graph import Answer
-from lipcheck.proof.classifier import Scores
+from lipcheck.graph import Answer, Box
+from lipcheck.proof.classifier import Classifier, Scores
 from lipcheck.proof.linear.ellipsoids import Form
 from lipcheck.proof.linear.matrices import places, take
 from lipcheck.proof.linear.network import Network
@@ -23,12 +23,16 @@ from lipcheck.proof.problem import Problem
 
 @dataclass(eq=False)
 class Radii:
-    problem: Problem
+    classifier: Classifier
     x: Tensor
     y: Tensor
     scores: Scores
     by_rival: Tensor
     """(samples, classes): within which each class is proved not to overtake y."""
+
+    @property
+    def problem(self) -> Problem:
+        return self.classifier.problem
 
     @property
     def proved(self) -> Tensor:
@@ -47,11 +51,14 @@ class Balls:
         self.radii, self.samples, self.radius = radii, samples, radius[:, None]
         self.rivals = places(radii.by_rival[samples] < self.radius)
         drift, y, device = radii.scores.drift[samples], radii.y[samples], network.device
-        self.level = 2 * (drift[:, :1] + drift[:, 1:] * self.radius)
-        """What a margin must exceed."""
         self.at_centre = take(radii.scores.margins(radii.y)[samples], self.rivals)
         self.objective = _margins(network, radii.problem, y.to(device), self.rivals.to(device))
         found = Propagation(network, radii.regions(samples, radius, device), means).advance()
+        if radii.classifier.ties.saturates:
+            found.narrow(self.objective.variable)
+        lead = radii.classifier.lead(Box(*found.ranges[self.objective.variable]), y)
+        self.level = 2 * (drift[:, :1] + drift[:, 1:] * self.radius) + take(lead, self.rivals)
+        """What each margin must exceed. The network's own steps allow for their roundoff."""
         self.relaxation, self.bounds = found.relaxation, torch.full_like(self.at_centre, -math.inf)
         for rows in found.batches(self.objective):
             self._by_lines(rows)
@@ -68,7 +75,7 @@ class Balls:
 
     def cover(self, row: int) -> Cover:
         """For a single sample."""
-        return Cover(self.relaxation, self.objective.rows(slice(row, row + 1)), self.level.item())
+        return Cover(self.relaxation, self.objective.rows(slice(row, row + 1)), self.level[0, row].item())
 
     def settle(self, row: int, cover: Cover) -> None:
         self._raise(slice(row, row + 1), torch.full_like(self.radius, len(cover) == 0))
@@ -78,7 +85,7 @@ class Balls:
         regions, error = self.relaxation.regions, self.relaxation.network.error
         at_centre, c = self.relaxation.line(self.objective.rows(rows))
         self._take(rows, (at_centre - regions.rise(-c)).nan_to_num(-math.inf, -math.inf, -math.inf).cpu())
-        room = at_centre.cpu().nan_to_num(0.0, 0.0, 0.0) - self.level
+        room = at_centre.cpu().nan_to_num(0.0, 0.0, 0.0) - self.level[:, rows]
         self._raise(rows, room / regions.in_ball(c).cpu() * (1 - error))
 
     def _by_slopes(self, found: Propagation, rows: slice) -> None:
@@ -91,13 +98,17 @@ class Balls:
                 0
             )
             # The form's centre is within its slack of the true one, so the slack counts twice.
-            margin = Form(generators, 2 * torch.stack([take(slack, i) for i, _ in terms]).sum(0))
-            room = (self.at_centre[:, rows] - self.level).to(slack)
+            slack = torch.stack([take(slack, i) for i, _ in terms]).sum(0)
+            if form.slips is not None:
+                slips = torch.stack([take(form.slips, i) * weight[:, None] for i, weight in terms]).sum(0)
+                slack = slack + slips.abs().sum(1)
+            margin = Form(generators, 2 * slack)
+            room = (self.at_centre[:, rows] - self.level[:, rows]).to(slack)
             self._raise(rows, found.ellipsoids.share_of_radius(margin, room).cpu())
 
     def _take(self, rows: Tensor | slice, bounds: Tensor) -> None:
         self.bounds[:, rows] = self.bounds[:, rows].maximum(bounds)
-        self._raise(rows, (bounds > self.level).double())
+        self._raise(rows, (bounds > self.level[:, rows]).double())
 
     def _raise(self, rows: Tensor | slice, share: Tensor) -> None:
         known, index = self.radii.by_rival, (self.samples[:, None], self.rivals[:, rows])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -13,13 +13,43 @@ from lipcheck.graph import Graph, Node, Value
 from lipcheck.ops import Activation, Affine, Box, Dense, LogSoftmax, Reshape, Softmax, activations
 from lipcheck.ops.base import count
 from lipcheck.ops.builder import number
+from lipcheck.ops.decisions import Seam
 from lipcheck.ops.moves import Copying
 
 _RANGE_ROUNDING = 1e-6
 
 
+@dataclass(frozen=True, eq=False)
+class Scoring:
+    graph: Graph
+    """Ends at the scores."""
+    last_steps: tuple[Node, ...] = ()
+    """From the scores to the model's output. They keep the order of the classes."""
+    threshold: float = 0.0
+    """Above which the model's output means class 1, if it has only one."""
+
+    @staticmethod
+    def at(value: Value, graph: Graph, threshold: float = 0.0) -> Scoring:
+        scores = graph.ending_at([value])
+        return Scoring(scores, tuple(n for n in graph.nodes if n.output not in scores.producers), threshold)
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        is_single = self.graph.outputs[0].size == 1
+        return (f"The single output means class 1 where it is above {self.threshold:g}.",) * is_single
+
+    def classes(self, outputs: Tensor) -> Tensor:
+        """For the model's outputs, a row for each sample. A tie goes to the first class, and NaN to none."""
+        chosen = outputs.argmax(1) if outputs.shape[1] > 1 else (outputs[:, 0] > self.threshold).long()
+        return chosen.where(~outputs.isnan().any(1), -1)
+
+
 def up_to_scores(graph: Graph, output_range: Callable[[], Box], x: Tensor) -> Graph:
-    """Drop a final softmax, sigmoid or tanh: it picks the same class, and would only flatten the margins.
+    return scoring_of(graph, output_range, x).graph
+
+
+def scoring_of(graph: Graph, output_range: Callable[[], Box], x: Tensor) -> Scoring:
+    """Set a final softmax, sigmoid or tanh apart: it keeps the order, and would only flatten the margins.
 
     `output_range` holds the graph's output for every input, and `x` are the samples.
     """
@@ -28,7 +58,7 @@ def up_to_scores(graph: Graph, output_range: Callable[[], Box], x: Tensor) -> Gr
         return _signed(graph, output_range, x)
     while (node := graph.producers.get(value)) and _keeps_order(node):
         (value,) = node.inputs
-    return graph.ending_at([value])
+    return Scoring.at(value, graph)
 
 
 def _keeps_order(node: Node) -> bool:
@@ -36,12 +66,14 @@ def _keeps_order(node: Node) -> bool:
         return count(node.output.shape, node.op.axes) == node.output.size
     if isinstance(node.op, Activation):
         return node.op.curve in (activations.SIGMOID, activations.TANH)
-    return isinstance(node.op, Reshape)
+    return type(node.op) is Reshape
 
 
 def _passes_one_entry(node: Node) -> bool:
     sizes = [value.size for value in node.inputs]
-    return isinstance(node.op, Copying) and sizes == [1] and node.op.index(node.inputs[0].shape).item() == 0
+    if not isinstance(node.op, Copying) or isinstance(node.op, Seam) or sizes != [1]:
+        return False
+    return node.op.index(node.inputs[0].shape).item() == 0
 
 
 def final_layer(graph: Graph) -> Node | None:
@@ -67,28 +99,28 @@ def _ends_in_logit(graph: Graph) -> bool:
     return head is not None and not (before and isinstance(before.op, Softmax))
 
 
-def _signed(graph: Graph, output_range: Callable[[], Box], x: Tensor) -> Graph:
+def _signed(graph: Graph, output_range: Callable[[], Box], x: Tensor) -> Scoring:
     """A single score is compared with 0, and a probability with 1/2."""
     (output,) = (value,) = graph.outputs
     while (node := graph.producers.get(value)) and _passes_one_entry(node):
         (value,) = node.inputs
     curve = node.op.curve if node and isinstance(node.op, Activation) else None
     if node and curve == activations.SIGMOID:
-        return graph.ending_at(node.inputs)
+        return Scoring.at(node.inputs[0], graph, 0.5)
     if _ends_in_logit(graph.ending_at([value])):
-        return graph
+        return Scoring(graph)
     box = output_range()
     lo, hi = box.lo.item(), box.hi.item()
     if lo >= -_RANGE_ROUNDING and 0.5 < hi <= 1 + _RANGE_ROUNDING:
         centred = Node("threshold", Affine(shift=number(-0.5)), (output,), Value("threshold", output.shape))
-        return replace(graph, nodes=(*graph.nodes, centred), outputs=(centred.output,))
+        return Scoring(replace(graph, nodes=(*graph.nodes, centred), outputs=(centred.output,)), (), 0.5)
     if lo >= -_RANGE_ROUNDING or hi <= _RANGE_ROUNDING:
         raise _undecided(output, "never changes sign and is no probability")
     if node and curve == activations.TANH:
-        return graph.ending_at(node.inputs)
+        return Scoring.at(node.inputs[0], graph)
     if hi - lo < math.inf and all(0 <= graph.run(sample)[0].item() <= 1 for sample in x):
         raise _undecided(output, "looks like a probability on this data, but is not proved to be one")
-    return graph
+    return Scoring(graph)
 
 
 def _undecided(output: Value, why: str) -> ModelError:

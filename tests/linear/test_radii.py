@@ -113,7 +113,7 @@ def test_an_operator_without_a_linear_bound_is_named():
 
 def test_the_witness_may_not_replace_the_data(tmp_path):
     np.savez(file := tmp_path / "data.npz", x=[[1.0, 0.0]], y=[0])
-    with pytest.raises(lipcheck.LipcheckError, match="the data itself"):
+    with pytest.raises(lipcheck.LipcheckError, match="holds the data"):
         lipcheck.certify(linear_of(torch.eye(2)), data=file, radius=1, witness=file)
 
 
@@ -139,7 +139,7 @@ def test_radii_do_not_depend_on_the_device():
     y = predicted(classifier(0), x)
 
     def outcome(device, radius):
-        certifier = certifier_of(model.graph, replace(settings, device=device), x[:, None], y)
+        certifier = certifier_of(model, replace(settings, device=device), x[:, None], y)
         return certifier.run(x, y, radius, witnesses=False)
 
     radius = 0.98 * outcome("cpu", 0.1).attack_radii[0]

@@ -49,7 +49,7 @@ def test_no_attack_flips_a_sample_inside_its_radius(samples, norm, tight):
 def test_a_linear_classifier_gets_its_distance_to_the_boundary():
     model = nn.Sequential(linear_of([[1, 0], [1, 1], [-5, 0]]), nn.Softmax(1))
     result = lipcheck.certify(model, data=([[3.0, -0.5], [3.0, 0.5]], [0, 0]), radius=0.4)
-    assert result.radii == pytest.approx((0.5, 0)) and result.certified_accuracy == 0.5
+    assert result.radii == pytest.approx((0.5, 0), rel=1e-4) and result.certified_accuracy == 0.5
 
 
 def certify_single(head, **options):
@@ -64,7 +64,7 @@ def certify_single(head, **options):
 )
 def test_a_single_output_is_a_two_class_model(head):
     result = certify_single(head)
-    assert result.radii == pytest.approx((1.4, 0.6)) and result.accuracy == 1
+    assert result.radii == pytest.approx((1.4, 0.6), rel=1e-4) and result.accuracy == 1
 
 
 @pytest.mark.parametrize(

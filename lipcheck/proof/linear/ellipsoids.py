@@ -28,10 +28,20 @@ class Form:
     generators: Tensor
     """(regions, symbols, entries)."""
     slack: Tensor
+    slips: Tensor | None = None
+    """More generators, each with |e_k| <= 1. They keep the signs that slack loses in each layer."""
 
     def padded(self, symbols: int) -> Tensor:
-        missing = symbols - self.generators.shape[1]
-        return torch.nn.functional.pad(self.generators, (0, 0, 0, missing)) if missing else self.generators
+        return _padded(self.generators, symbols)
+
+    @property
+    def whole_slack(self) -> Tensor:
+        return self.slack if self.slips is None else self.slack + self.slips.abs().sum(1)
+
+
+def _padded(generators: Tensor, symbols: int) -> Tensor:
+    missing = symbols - generators.shape[1]
+    return torch.nn.functional.pad(generators, (0, 0, 0, missing)) if missing else generators
 
 
 class Ellipsoids:
@@ -45,6 +55,7 @@ class Ellipsoids:
         self.limits = [regions.reach]
         self.floor = torch.zeros_like(regions.radius)
         """Within t times the radius, each block of errors has |e|_2 <= t + floor."""
+        self.slips = 0
 
     @property
     def symbols(self) -> int:
@@ -58,14 +69,19 @@ class Ellipsoids:
         """With room for rounding the generators, each of which counts at most |e_k| times."""
         limits = torch.cat(self.limits, 1)[:, None, : form.generators.shape[1]]
         sizes = form.generators.abs()
-        return form.slack + self.error * (
-            limits[:, 0] @ sizes[0] if len(sizes) == 1 else (limits @ sizes)[:, 0]
-        )
+        spread = limits[:, 0] @ sizes[0] if len(sizes) == 1 else (limits @ sizes)[:, 0]
+        return form.slack + self.error * (spread if form.slips is None else spread + form.whole_slack)
+
+    def with_slack_as_slips(self, form: Form) -> Form:
+        earlier = form.slack.new_zeros(len(form.slack), 0, form.slack.shape[1])
+        slips = [_padded(earlier if form.slips is None else form.slips, self.slips), form.slack.diag_embed()]
+        self.slips += form.slack.shape[1]
+        return Form(form.generators, torch.zeros_like(form.slack), torch.cat(slips, 1))
 
     def reach(self, form: Form) -> tuple[Tensor, Tensor]:
         """How far each entry can fall below its centre, and rise above it."""
         first, *others = (block.mT for block in self._blocks(form.generators))
-        rest = form.slack
+        rest = form.whole_slack
         for block, limit in zip(others, self.limits[1:], strict=True):
             rest = rest + length(block).minimum((block.abs() * limit[:, None]).sum(-1))
         rise = self.regions.rise(first)
@@ -87,7 +103,12 @@ class Ellipsoids:
         terms = [matrix.push(form.padded(symbols)) for matrix, form in forms]
         slack = sum(matrix.push_abs(self.rounded_slack(form)) for matrix, form in forms)
         generators = sum(terms[1:], terms[0]) if terms else torch.zeros_like(doubt[:1, None])
-        return Form(generators, (slack + doubt) * (1 + self.error) + TINY)
+        slips = [
+            matrix.push(_padded(form.slips, self.slips)) for matrix, form in forms if form.slips is not None
+        ]
+        return Form(
+            generators, (slack + doubt) * (1 + self.error) + TINY, sum(slips[1:], slips[0]) if slips else None
+        )
 
     def bent(
         self,
@@ -117,7 +138,8 @@ class Ellipsoids:
         slack = slope.abs() * (self.rounded_slack(form))
         slack = slack + (spread * width).scatter(1, columns, loose.where(sizes == 0, 0.0))
         self.limits.append((loose / sizes * (1 + self.error) + TINY).nan_to_num(1.0).clamp(max=1))
-        return Form(generators, slack * (1 + self.error) + TINY), weights
+        slips = None if form.slips is None else form.slips * slope[:, None]
+        return Form(generators, slack * (1 + self.error) + TINY, slips), weights
 
     def _enclosed(self, form: Form, columns: Tensor, weights: Tensor, offset: Tensor) -> Tensor:
         """The weights, scaled so that the form plus or minus `offset` has at most the length 1.
@@ -138,7 +160,7 @@ class Ellipsoids:
             1,
         )
         error = self.error * sum(stack.shape[1:])
-        fixed = length(take(form.slack + offset, columns) * weights)
+        fixed = length(take(form.whole_slack + offset, columns) * weights)
         largest = (_top_eigenvalue(_gram(stack), error).sqrt() + fixed) * (1 + error)
         self.floor = self.floor + (fixed / largest).nan_to_num(0.0)[:, None] + error
         return (weights / largest[:, None]).nan_to_num(0.0, 0.0)

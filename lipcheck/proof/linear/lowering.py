@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from lipcheck.graph import Box, Graph, Node, Shape, Site
+from lipcheck.graph import Box, Graph, Node, Shape, Site, Value
 from lipcheck.ops import (
     Activation,
     Add,
@@ -24,6 +25,7 @@ from lipcheck.ops import (
     activations,
 )
 from lipcheck.proof.cost import multiplications
+from lipcheck.proof.floats.rules import Roundoff
 from lipcheck.proof.linear.matrices import IDENTITY, Matrix, dense, diagonal, gather, operator
 from lipcheck.proof.linear.network import Map, Network, Nonlinearity
 from lipcheck.proof.linear.outlines import function
@@ -38,13 +40,33 @@ def is_affordable(graph: Graph) -> bool:
     return small and bool(graph.inputs) and min(sizes) > 0
 
 
-def lowered(graph: Graph, device: str) -> Network:
+def lowered(graph: Graph, device: str, roundoff: Roundoff | None = None) -> Network:
+    """With `roundoff`, the network stands for every run of the graph in floats."""
     network = Network([sum(value.size for value in graph.inputs)], device)
     for value, part in zip(graph.inputs, network.parts(graph.inputs), strict=True):
         network.variables[value] = network.linear([(part, 0)], value.size) if len(graph.inputs) > 1 else 0
     for node in graph.nodes:
         _lower(network, node)
+        if roundoff and not roundoff.is_exact(node):
+            _allow_for(roundoff, network, node)
+    if roundoff:
+        network.roundoff[0] = lambda ranges: roundoff.of_input(Box(*ranges[0]).magnitude)
     return network
+
+
+def _allow_for(roundoff: Roundoff, network: Network, node: Node) -> None:
+    output, variables = node.output, network.variables
+    if variables[output] in map(variables.get, node.inputs):
+        variables[output] = network.linear([(IDENTITY, variables[output])], output.size)
+
+    def allowance(ranges: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+        def box_of(value: Value) -> Box:
+            return Box(*(end.cpu().reshape(-1, *value.shape) for end in ranges[variables[value]]))
+
+        lost = roundoff.whole(node, box_of, box_of(output).magnitude).nan_to_num(math.inf, math.inf)
+        return lost.reshape(-1, output.size).to(network.device)
+
+    network.roundoff[variables[output]] = allowance
 
 
 def _lower(network: Network, node: Node) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -17,6 +17,8 @@ from lipcheck.proof.linear.outlines import Rule
 from lipcheck.rounding import error_of
 
 Terms = Sequence[tuple[Matrix, int]]
+Allowance = Callable[[Sequence[tuple[Tensor, Tensor]]], Tensor]
+"""From the ranges so far, how far the last variable may be from its step's exact result, entry by entry."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +53,8 @@ class Network:
     opaque: list[Node] = field(default_factory=list)
     """The nodes that have no linear bound."""
     longest_sum: int = 0
+    roundoff: dict[int, Allowance] = field(default_factory=dict)
+    """For a network that stands for a run in floats."""
 
     @property
     def error(self) -> float:

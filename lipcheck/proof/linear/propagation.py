@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from lipcheck.proof.paths import LINF
 
 BATCH_ENTRIES = 2**18
 _MOST_FORM_ENTRIES = 2**24
+_MOST_SLACK = 5e-4
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Propagation:
         self.relaxation.doubts[0] = self._doubt(sizes, [0])
         fits = network.sizes[0] * max(network.sizes) <= _MOST_FORM_ENTRIES
         self.ellipsoids = Ellipsoids(regions, self.error) if means.ellipsoids and fits else None
+        self._slip(0)
 
     def advance(self, last: int | None = None) -> Propagation:
         """Through that variable, or to the end."""
@@ -60,6 +62,7 @@ class Propagation:
                     self._bend(variable, step)
             if len(self.ranges) == variable:
                 self._unknown(variable)
+            self._slip(variable)
             if self.ellipsoids:
                 for finished in self.network.released[variable]:
                     self.ellipsoids.forms.pop(finished, None)
@@ -143,7 +146,7 @@ class Propagation:
 
     def _afford_ellipsoids(self, variable: int) -> None:
         if self.ellipsoids:
-            symbols = self.ellipsoids.symbols
+            symbols = self.ellipsoids.symbols + self.ellipsoids.slips
             self.forward_work += 2 * symbols * self.network.works[variable]
             if (
                 self.forward_work > self.means.ellipsoids
@@ -180,6 +183,7 @@ class Propagation:
         offsets = (outline.low - lower * outline.x).amin(0), (outline.high - upper * outline.x).amax(0)
         anchor, weights = centre, None
         if self.ellipsoids:
+            self._keep_signs(step.source)
             few, many = sorted((columns.shape[1], self.ellipsoids.symbols))
             self.forward_work += few**2 * (many + 3 * few)
             anchor, *secants = rule.secants(centre, outline.x)
@@ -188,7 +192,7 @@ class Propagation:
             )
             # A sector's centre is its middle slope times the old one, and a function's is only near f of it.
             doubt = (high - low) * isinstance(rule, Function) + self.error * (high.abs() + low.abs())
-            self.ellipsoids.forms[variable] = Form(form.generators, form.slack + doubt)
+            self.ellipsoids.forms[variable] = replace(form, slack=form.slack + doubt)
         self.ranges.append(rule.values(*box))
         self.centres.append(low / 2 + high / 2)
         self.relaxation.envelopes[variable] = Envelope(
@@ -197,6 +201,24 @@ class Propagation:
         height = (-outline.low).maximum(outline.high).amax(0)
         sizes = (lower.abs() + upper.abs()) * self._magnitude(step.source) + height
         self.relaxation.doubts[variable] = self._doubt(sizes, [step.source])
+
+    def _slip(self, variable: int) -> None:
+        """Lets the variable be anywhere within its roundoff of its step's result."""
+        if variable not in self.network.roundoff or variable in self.relaxation.boxes:
+            return
+        slip = self.relaxation.slips[variable] = self.network.roundoff[variable](self.ranges)
+        self.ranges[variable] = _outward(*self.ranges[variable], slip)
+        if self.ellipsoids:
+            form = self.ellipsoids.forms[variable]
+            self.ellipsoids.forms[variable] = replace(form, slack=form.slack + slip)
+
+    def _keep_signs(self, variable: int) -> None:
+        """Slack grows as intervals do, so roundoff moves out of it before it counts beside the range."""
+        assert self.ellipsoids
+        form, (lo, hi) = self.ellipsoids.forms[variable], self.ranges[variable]
+        fits = (self.ellipsoids.slips + lo.shape[1]) * lo.numel() <= _MOST_FORM_ENTRIES // 4
+        if self.network.roundoff and fits and (length(form.slack) > _MOST_SLACK * length(hi - lo)).any():
+            self.ellipsoids.forms[variable] = self.ellipsoids.with_slack_as_slips(form)
 
     def _unknown(self, variable: int) -> None:
         far = self.centres[0].new_full((len(self.centres[0]), self.network.sizes[variable]), math.inf)

@@ -60,6 +60,8 @@ class Relaxation:
     """A variable with a box here is not followed further back."""
     doubts: dict[int, Tensor] = field(default_factory=dict)
     """(regions, 1): rounding at a step costs a bound at most this times the length of its coefficients."""
+    slips: dict[int, Tensor] = field(default_factory=dict)
+    """(regions, entries): a variable is its step's result plus d with |d| <= slip, which costs |c| . slip."""
 
     def lower(self, objective: Objective, steer: Steer | None = None) -> Tensor:
         """(regions, rows). Never NaN."""
@@ -72,7 +74,7 @@ class Relaxation:
         pending = {variable: c}
         while (variable := max(pending, default=0)) > 0:
             c, step = pending.pop(variable), self.network.steps[variable]
-            bound = bound - length(c.detach()) * self.doubts[variable]
+            bound = bound - length(c.detach()) * self.doubts[variable] - self._slipped(variable, c)
             if variable in self.boxes:
                 lo, hi = self.boxes[variable]
                 pulled, offset = [], dot(c.clamp(min=0), lo) + dot(c.clamp(max=0), hi)
@@ -89,7 +91,11 @@ class Relaxation:
             for source, g in pulled:
                 pending[source] = pending[source] + g if source in pending else g
         c = pending[0] if pending else bound.new_zeros(1, bound.shape[1], self.network.sizes[0])
+        bound = bound - self._slipped(0, c)
         return bound + dot(c, self.regions.centre) - length(c.detach()) * self.doubts[0] - TINY, c
+
+    def _slipped(self, variable: int, c: Tensor) -> Tensor | float:
+        return dot(c.detach().abs(), self.slips[variable]) if variable in self.slips else 0.0
 
     def _opening(self, objective: Objective) -> tuple[int, Tensor, Tensor]:
         """Looks rows up in a stored matrix, so that a row never has an entry for each of many classes."""
@@ -105,6 +111,9 @@ class Relaxation:
                 + (step.bias[0, index] * weights).sum(-1)
                 - weights.abs().sum(-1) * self.doubts[variable]
             )
+            if variable in self.slips:
+                slips = take(self.slips[variable], index.flatten(1).expand(len(bound), -1))
+                bound = bound - (slips.reshape(*bound.shape, -1) * weights.abs()).sum(-1)
             ((matrix, variable),) = step.terms
             if matrix.entries is not None:
                 terms = (

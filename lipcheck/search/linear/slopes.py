@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from lipcheck import deadline
 from lipcheck.graph import Answer
 from lipcheck.graph.box import exact
 from lipcheck.proof.linear.network import Network, Nonlinearity
@@ -25,13 +26,15 @@ Free = Mapping[int, list[Tensor]]
 
 @propose.register
 def _allowance(question: Allowance, proposer: Proposer, path: str) -> Answer:
-    return {"work": exact(_TIGHT_WORK)} if proposer.effort.tight else {}
+    return {"work": exact(_TIGHT_WORK)} if proposer.effort.tight and not deadline.has_passed() else {}
 
 
 @propose.register
 def _slopes(question: Slopes, proposer: Proposer, path: str) -> Answer:
     """The ranges take many rows, and are tuned only with `tight`. A sum over a whole variable takes one."""
     relaxation, objective, tight = question.relaxation, question.objective, proposer.effort.tight
+    if deadline.has_passed():
+        return {}
     if objective.variable in relaxation.envelopes:
         return tune(relaxation, objective, 2 * _FEWEST_STEPS if tight else _FEWEST_STEPS).answer
     steps = min(_STEPS, int(_TUNING_WORK // (4 * backward_work(relaxation.network) + 1)))
@@ -98,7 +101,7 @@ def tune(
             bound = relaxation.lower(objective, steer)
             total = bound.sum()
         best.keep(bound.detach(), used)
-        if not bound.requires_grad or (best.bound > enough).all():
+        if not bound.requires_grad or (best.bound > enough).all() or deadline.has_passed():
             break
         ascent.step(total, 0.1 ** (step / steps))
         for variable, each in lines.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from lipcheck import deadline
 from lipcheck.proof.linear.matrices import ENTRY_WORK
 from lipcheck.proof.linear.outlines import Outline
 from lipcheck.proof.linear.splits import Cover
@@ -24,6 +25,7 @@ def branch(cover: Cover, work: float) -> float:
     ends, each_case = cover.last[:1], 3 * sum(cover.whole.network.works) + _NEURON_WORK * neurons
     while (
         neurons
+        and not deadline.has_passed()
         and len(cover) * neurons <= _MOST_ENTRIES
         and (work := work - steps * (len(cover) * each_case + _STEP_WORK)) > 0
     ):

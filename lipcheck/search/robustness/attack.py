@@ -7,31 +7,40 @@ every norm, and never leaves the input range.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from lipcheck import deadline
 from lipcheck.graph import run_flat
-from lipcheck.proof.classifier import Classifier, as_classes
+from lipcheck.proof.classifier import as_classes
 from lipcheck.proof.cost import multiplications
 from lipcheck.proof.radii import Radii
 
 _CLEAR_LEAD = 2e-5
-"""Relative to the largest score, so that a flip survives float32."""
+"""Relative to the scores, so that a flip survives another order of summing."""
 _INSIDE = 1 - 1e-9
 _SEEK_STEPS, _PRESS_STEPS = 10, 25
 _PRODUCTS_PER_STEP, MOST_RIVALS = 1e8, 9
 
 
 class Attack:
-    def __init__(self, classifier: Classifier, radii: Radii, seed: int) -> None:
+    """Its points are such as the input's dtype, `held_in`, can hold."""
+
+    def __init__(self, radii: Radii, held_in: torch.dtype, seed: int) -> None:
+        classifier, self.held_in = radii.classifier, held_in
         self.classifier, self.radii, self.random = classifier, radii, torch.Generator().manual_seed(seed)
         self.distance = torch.full_like(radii.x[:, 0], math.inf)
         """To each sample's nearest flip so far."""
         self.points = radii.x.clone()
-        nodes = classifier.graph.nodes
-        self.dtype = torch.float64 if any(node.op.kind == "implicit" for node in nodes) else torch.float32
+        self._confirmed = self.distance.clone(), self.points.clone()
+        nodes, coarsest = classifier.graph.nodes, classifier.ties.arithmetic.default[0]
+        is_wide = coarsest == torch.float64 or any(node.op.kind == "implicit" for node in nodes)
+        self.dtype = torch.float64 if is_wide else torch.float32
+        self.clear_lead = max(_CLEAR_LEAD, torch.finfo(coarsest).eps)
         affordable = _PRODUCTS_PER_STEP // max(1, sum(map(multiplications, nodes)))
         self.rivals = int(max(1, min(affordable, MOST_RIVALS, radii.by_rival.shape[1] - 1)))
 
@@ -41,6 +50,8 @@ class Attack:
         step = torch.zeros_like(self.radii.x[samples])
         radius = self.radii.by_rival[samples, rivals].clamp(1e-6, 1e6)
         for count in range(_SEEK_STEPS):
+            if deadline.has_passed():
+                return
             lead, gradient = self._observe(samples, rivals, step)
             # Boundaries curve away, so the aim goes further past until a flip is found, and then closer.
             overshoot = torch.where(self.distance[samples].isinf(), 0.02 * 1.6**count, 0.04 * 0.7**count)
@@ -59,21 +70,25 @@ class Attack:
             rows, rivals = rows[unproved], rivals[unproved]
             if not len(rows):
                 return
-            limit, step = (
-                torch.full((len(rows),), radius * _INSIDE, dtype=torch.float64),
-                torch.zeros_like(self.radii.x[rows]),
-            )
+            x = self.radii.x[rows]
+            step, limit = torch.zeros_like(x), (radius * _INSIDE - self._length(self._held(x, x) - x)).relu()
             if start:
                 step = self._steepest(
                     rows, torch.randn(step.shape, dtype=step.dtype, generator=self.random), limit
                 )
             for count in range(_PRESS_STEPS):
+                if deadline.has_passed() or (self.distance[rows] <= radius).all():
+                    return
                 gradient = self._observe(rows, rivals, step)[1]
                 step = step.lerp(self._steepest(rows, gradient, limit), 3 / (count + 3 + bool(start)))
             self._observe(rows, rivals, step)
 
     def _pairs(self, samples: Tensor, rivals: int) -> tuple[Tensor, Tensor]:
-        nearest = self.radii.by_rival[samples].topk(rivals, largest=False).indices
+        radii = self.radii
+        # Where roundoff leaves no radius, the margins still tell the rivals apart.
+        margins = radii.scores.margins(radii.y)[samples]
+        nearest = radii.by_rival[samples].where(radii.by_rival[samples] > 0, -1 / margins.clamp(min=1e-300))
+        nearest = nearest.topk(rivals, largest=False).indices
         return samples.repeat_interleave(rivals), nearest.flatten()
 
     def _length(self, steps: Tensor) -> Tensor:
@@ -83,13 +98,28 @@ class Attack:
         x, box = self.radii.x[samples], self.radii.problem.box
         return (x + step).clamp(box.lo, box.hi) - x
 
+    def _held(self, points: Tensor, x: Tensor) -> Tensor:
+        """Rounded towards x, which keeps them in a ball around it, and then into the input range."""
+        box = self.radii.problem.box
+        if not self.held_in.is_floating_point:
+            whole = (x.round() + (points - x).trunc()).clamp(box.lo.ceil(), box.hi.floor())
+            limits = (
+                (0, 1) if self.held_in == torch.bool else attrgetter("min", "max")(torch.iinfo(self.held_in))
+            )
+            return whole.clamp(*map(float, limits))
+        held = points.to(self.held_in)
+        held = held.where((held - x).abs() <= (points - x).abs(), held.nextafter(x.to(held)))
+        held = held.where(held >= box.lo, held.nextafter(torch.full_like(held, math.inf)))
+        return held.where(held <= box.hi, held.nextafter(torch.full_like(held, -math.inf))).double()
+
     def _steepest(self, samples: Tensor, gradient: Tensor, radius: Tensor) -> Tensor:
         return self.radii.regions(samples, radius, "cpu").steepest(gradient[:, None])[:, 0]
 
     def _observe(self, samples: Tensor, rivals: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
         """The rivals' leads and their gradients. Keeps the points that flip."""
         box, y, device = self.radii.problem.box, self.radii.y[samples, None], self.classifier.device
-        points = (self.radii.x[samples] + step).clamp(box.lo, box.hi)
+        x = self.radii.x[samples]
+        points = self._held((x + step).clamp(box.lo, box.hi), x)
         with torch.enable_grad():
             moved = points.to(device, self.dtype, copy=True).requires_grad_()
             scores = as_classes(run_flat(self.classifier.graph, moved)).cpu()
@@ -99,7 +129,9 @@ class Attack:
                 if lead.requires_grad
                 else (0 * moved,)
             )
-        flipped = scores.amax(1) - scores.gather(1, y)[:, 0] > _CLEAR_LEAD * scores.abs().amax(1)
+        best, own = scores.amax(1), scores.gather(1, y)[:, 0]
+        flipped = best - own > self.clear_lead * scores.abs().median(1).values.maximum(best.abs() + own.abs())
+        flipped &= ((points >= box.lo) & (points <= box.hi) & points.isfinite()).all(1)
         self._keep(samples[flipped], points[flipped])
         return lead.double(), gradient.cpu().double().nan_to_num(0.0, 0.0, 0.0)
 
@@ -110,10 +142,12 @@ class Attack:
         chosen = dict(zip(samples[nearest].tolist(), nearest.nonzero()[:, 0].tolist(), strict=True))
         self.points[list(chosen)] = points[list(chosen.values())]
 
-    def confirm(self) -> None:
-        """Forgets the flips that the error of the scores could explain."""
-        found = self.distance.isfinite().nonzero()[:, 0]
+    def confirm(self, classes: Callable[[Tensor], Tensor]) -> None:
+        """Forgets the new flips that the model does not make. `classes` gives its own, or -1 for none."""
+        distance, points = self._confirmed
+        found = (self.distance < distance).nonzero()[:, 0]
         if len(found):
-            scores = self.classifier.scores(self.points[found])
-            lead = scores.values.amax(1) - scores.values.gather(1, self.radii.y[found, None])[:, 0]
-            self.distance[found[~(lead > 2 * (scores.errors[:, 0] + scores.drift[:, 0]))]] = math.inf
+            given = classes(self.points[found])
+            real = found[(given >= 0) & (given != self.radii.y[found])]
+            distance[real], points[real] = self.distance[real], self.points[real]
+        self.distance, self.points = distance.clone(), points.clone()

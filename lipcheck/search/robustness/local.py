@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from lipcheck import deadline
 from lipcheck.proof.linear.network import Network, Nonlinearity
 from lipcheck.proof.linear.propagation import Means
 from lipcheck.proof.paths import L2, LINF, Norm
@@ -50,8 +51,9 @@ class LocalSearch:
         losses = [radius[:0]]
         for balls in self._balls(radii, samples, radius, self.thorough if thorough else self.quick):
             self._tune(balls, _STEPS if thorough else 0)
-            losses.append((1 - balls.bounds / balls.at_centre).where(balls.at_centre > 0, 0.0).amax(1))
-        return torch.cat(losses)
+            kept = (balls.bounds - balls.level) / balls.at_centre
+            losses.append((1 - kept).where(balls.at_centre > 0, 0.0).amax(1))
+        return torch.cat([*losses, torch.full_like(radius, math.nan)])[: len(samples)]
 
     def insist(self, radii: Radii, samples: Tensor, radius: float, losses: Tensor) -> None:
         samples = samples[~(losses > _HOPELESS)]
@@ -60,12 +62,10 @@ class LocalSearch:
     def branch(self, radii: Radii, sample: Tensor, radius: float) -> None:
         """The hardest rival first: one that cannot be settled makes the others pointless."""
         choices = Proposer(self.effort).choices if self.work <= _MOST_WORK_TO_TUNE_RANGES else None
-        (balls,) = self._balls(
-            radii,
-            sample,
-            torch.tensor([radius], dtype=torch.float64),
-            replace(self.thorough, choices=choices),
-        )
+        means = replace(self.thorough, choices=choices)
+        balls = next(self._balls(radii, sample, torch.tensor([radius], dtype=torch.float64), means), None)
+        if balls is None:
+            return
         self._tune(balls, _STEPS)
         work = _BRANCH_WORK
         for row in balls.bounds[0].argsort()[:_MOST_TUNED_RIVALS].tolist():
@@ -89,6 +89,8 @@ class LocalSearch:
             guess = 0.995 * tried * losses ** (-1 / power)
             guess = guess.where((guess > 0) & (guess < ceiling), between)
             samples = ((guess > 1.01 * proved) & (guess < math.inf)).nonzero()[:, 0]
+            if not len(samples):
+                return
             found = self.attempt(radii, samples, guess[samples])
             fitted = (found / losses[samples]).log() / (guess[samples] / tried[samples]).log()
             power[samples] = fitted.nan_to_num(1.5).clamp(1, 5)
@@ -98,6 +100,8 @@ class LocalSearch:
         entries = _ENTRIES_WITH_ELLIPSOIDS if means.ellipsoids else _ENTRIES_WITHOUT
         batch = max(1, entries // (max(self.network.sizes) * self.neurons))
         for first in range(0, len(samples), batch):
+            if deadline.has_passed():
+                return
             yield Balls(
                 radii, self.network, samples[first : first + batch], radius[first : first + batch], means
             )
@@ -110,6 +114,6 @@ class LocalSearch:
         if not steps and balls.open.shape[1] <= _MOST_TUNED_RIVALS:
             rows = torch.arange(balls.open.shape[1])  # The losses of proved rivals guide the next radius.
         if 0 < len(rows) <= _MOST_TUNED_RIVALS:
-            enough = balls.level.where(balls.open[:, rows], -math.inf).to(self.network.device)
+            enough = balls.level[:, rows].where(balls.open[:, rows], -math.inf).to(self.network.device)
             if slopes := tune(balls.relaxation, balls.objective.rows(rows), steps, enough=enough).answer:
                 balls.steer(rows, slopes)

@@ -4,17 +4,20 @@ from fractions import Fraction
 
 import torch
 
+from lipcheck.graph.arithmetic import Arithmetic
 from lipcheck.nn import ConvexQP
-from lipcheck.ops.activations import RELU
+from lipcheck.ops.activations import RELU, TANH
 from lipcheck.ops.decisions import Seam
 from lipcheck.ops.implicit import QuadraticProgram
 from lipcheck.proof.classifier import Classifier, Scores
+from lipcheck.proof.floats.ties import Ties
 from lipcheck.proof.linear.lowering import lowered
 from lipcheck.proof.linear.propagation import Means
 from lipcheck.proof.margins import GlobalMargins
 from lipcheck.proof.paths import L2, LINF
 from lipcheck.proof.radii import Balls, Radii
 from lipcheck.proof.replay import bound_layers, gains_in
+from lipcheck.proof.scores import Scoring
 from tests.graphs import const, graph_of
 from tests.weakening.answers import tensor
 from tests.weakening.build import chain, problem_of
@@ -24,13 +27,14 @@ HEAD = [[0.25, 0.5], [-0.5, 0.125]]
 GAP = rational(HEAD)[0] - rational(HEAD)[1]
 X, Y = tensor([[1.0, 2.0]]), torch.tensor([0])
 EXACT_SCORES = Scores(X @ tensor(HEAD).T, tensor([[0.0]]), tensor([[0.0, 0.0]]))
+NO_TIES = Ties((), Arithmetic((torch.float32,)))
 MARGIN = GAP @ rational(X[0])
 
 
 def _classifier(build, order, ask, size=2):
     problem = problem_of(graph_of(build, (size,)), norm=order)
     layerwise = bound_layers(problem, ask())
-    return Classifier(problem, gains_in(layerwise, order)[0], "cpu"), layerwise
+    return Classifier(problem, gains_in(layerwise, order)[0], "cpu", NO_TIES), layerwise
 
 
 def _linear(b, x):
@@ -40,7 +44,7 @@ def _linear(b, x):
 def by_the_last_layer(ask):
     margins = GlobalMargins(*_classifier(_linear, LINF, ask), Y, ask())
     yield above(margins.constants(Y)[0, 1], norm(GAP, "inf"))
-    yield below(margins.radii(EXACT_SCORES, Y)[0, 1], MARGIN / norm(GAP, "inf"))
+    yield below(margins.exact_radii(EXACT_SCORES, Y)[0, 1], MARGIN / norm(GAP, "inf"))
 
 
 def by_pairs_of_classes(ask):
@@ -58,7 +62,7 @@ def by_the_whole_constant(ask):
 
 def _local_radius(build, means, scores=EXACT_SCORES, x=X):
     problem = problem_of(graph_of(build, (x.shape[1],)))
-    radii = Radii(problem, x, Y, scores, tensor([[torch.inf, 0.0]]))
+    radii = Radii(Classifier(problem, {}, "cpu", NO_TIES), x, Y, scores, tensor([[torch.inf, 0.0]]))
     Balls(radii, lowered(problem.graph, "cpu"), Y, tensor([8.0]), means)
     return radii.proved
 
@@ -75,6 +79,22 @@ def by_local_slopes(_):
 
     scores = Scores(tensor([[0.5, 0.0]]), tensor([[0.0]]), tensor([[0.0, 0.0]]))
     yield below(_local_radius(build, Means(0, 1e9), scores, tensor([[0.0]])), 0.5)
+
+
+def in_floats(ask):
+    """The scores 3 x and 2 go through tanh in float16. They meet 1/3 from the sample."""
+    graph = graph_of(
+        lambda b, x: b.activation(TANH, b.dense(x, const([[3.0], [0.0]]), const([0.0, 2.0]))), (1,)
+    )
+    scoring = Scoring.at(graph.nodes[-1].inputs[0], graph)
+    problem, x = problem_of(scoring.graph), tensor([[1.0]])
+    layerwise, ties = bound_layers(problem, ask()), Ties(scoring.last_steps, Arithmetic((torch.float16,)))
+    classifier = Classifier(problem, gains_in(layerwise, L2)[0], "cpu", ties)
+    margins, scores = GlobalMargins(classifier, layerwise, Y, ask()), classifier.scores(x)
+    yield below(margins.radii(x, scores, Y)[0][0, 1], Fraction(1, 3), 0.1)
+    radii = Radii(classifier, x, Y, scores, tensor([[torch.inf, 0.0]]))
+    Balls(radii, lowered(problem.graph, "cpu", margins.deviations.roundoff), Y, tensor([0.5]), Means(0, 1e9))
+    yield below(radii.proved, Fraction(1, 3), 0.1)
 
 
 def scores_of_a_solver(ask):

@@ -1,0 +1,94 @@
+"""A module as torch runs it: with a dtype for each tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lipcheck.errors import ConvergenceError, ModelError
+from lipcheck.formats.model import Request
+from lipcheck.formats.pytorch.containers import contents_of
+from lipcheck.formats.pytorch.implicit import LAYERS
+from lipcheck.formats.pytorch.invocation import Invocation, from_examples, from_shapes
+from lipcheck.formats.pytorch.passes import passes_of
+from lipcheck.formats.pytorch.reading import read_nested, settled
+from lipcheck.formats.pytorch.state import preserved, switch_to_eval
+from lipcheck.formats.pytorch.translate import Translation
+from lipcheck.graph import Shape, Value
+
+
+class TypedRecording:
+    """Of a module with one input that varies. `shape` is that input's, if the request does not tell it."""
+
+    def __init__(self, module: nn.Module, request: Request, shape: Shape) -> None:
+        self.module = module
+        if request.example_inputs is None:
+            calls = from_shapes(module, request.input_shapes or [(None, shape)], request.fix)
+        else:
+            calls = from_examples(module, request.example_inputs, request.fix)
+        self.call, self.translation = settled(calls, self._record)
+
+    def _record(self, call: Invocation) -> tuple[Invocation, Translation]:
+        with passes_of(self.module, read_nested) as passes:
+            return call, Translation(passes.first(call), passes.module, passes.path)
+
+    @property
+    def typed(self) -> list[tuple[Value, torch.dtype]]:
+        """Each value with every dtype that it takes, in order."""
+        return [(value, slot.dtype) for slot, value in self.translation.values.items()]
+
+    def tolerance(self, dtype: torch.dtype) -> float:
+        layers = (layer for layer in self.module.modules() if isinstance(layer, LAYERS))
+        return max((layer.tolerance(dtype) for layer in layers), default=0.0)
+
+    def run(self, samples: Tensor, until: str | None) -> Tensor | None:
+        """None where the samples are embeddings, or `until` names no one tensor that Python sees."""
+        if [each.role for each in self.call.inputs if each.role != "held"] != ["real"]:
+            return None
+        results = []
+        with self._watching(until) as seen:
+            for x in samples:
+                tensors = [
+                    (x.to(each.tensor) if each.role == "real" else each.tensor).clone()
+                    for each in self.call.inputs
+                ]
+                args, kwargs = self.call.arguments(tensors)
+                try:
+                    returned = self.call.target(*args, **kwargs)
+                except ConvergenceError as error:
+                    raise ModelError(str(error)) from error
+                found = seen or [
+                    tensor
+                    for name, tensor in _tensors(returned).items()
+                    if until in (None, name, name.removeprefix("output."))
+                ]
+                if len(found) != 1:
+                    return None
+                results.append(found.pop().cpu().double())
+        return torch.stack(results)
+
+    @contextmanager
+    def _watching(self, until: str | None) -> Iterator[list[Tensor]]:
+        """In eval mode, with a list that collects what that submodule returns."""
+        seen: list[Tensor] = []
+        part = dict(self.module.named_modules()).get(until or None)
+        with ExitStack() as stack:
+            for context in (preserved(self.module), torch.no_grad(), torch._C._DisableAutocast()):
+                stack.enter_context(context)
+            switch_to_eval(self.module)
+            if part is not None and not isinstance(part, torch.jit.ScriptModule):
+                stack.enter_context(
+                    part.register_forward_hook(
+                        lambda _, __, returned: seen.extend(map(torch.clone, _tensors(returned).values()))
+                    )
+                )
+            yield seen
+
+
+def _tensors(returned: Any) -> dict[str, Tensor]:
+    found = contents_of("output", returned, lambda _: False).tensors
+    return {name: tensor for name, tensor in found.items() if tensor.is_floating_point()}

@@ -1,0 +1,1 @@
+"""How far a model that runs in floats can be from the real function that its graph describes."""
