@@ -35,7 +35,7 @@ _QUICK_WORK = 8e9
 _MOST_BATCHES = 16
 _UNASKED_SHARE = 0.1
 """Of the work, for a gate without a gap on many inputs, where branching seldom decides."""
-_SEARCH_SHARE = 0.6
+_SEARCH_SHARE = 2 / 3
 """Of the time that is left. The rest is for the replay."""
 _LOWERING_PASSES = 2
 """For each input, to write the graph as matrices."""
