@@ -29,30 +29,28 @@ def decide(
     limit, allowed = network_limit(limits, baseline), deadline.remaining()
     measured = first or measure(model, settings, limit=limit, data=data)
     report = judge(measured.report, limits, baseline)
-    branches = settings.has_region and (settings.tight or deadline.is_set())
+
+    def attempt(*, refine: bool) -> tuple[Measurement, Report]:
+        again = measure(model, settings, refine=refine, limit=limit, data=data)
+        network = replace(again.report.network, first_upper=report.network.upper if refine else None)
+        judged = judge(replace(again.report, network=network), limits, baseline)
+        # One that the clock cut short can end above the attempt before it.
+        is_worse = deadline.is_set() and (network.upper or 0.0) > (report.network.upper or 0.0)
+        return (measured, report) if is_worse and _is_open(again, judged) else (again, judged)
+
+    branches = limit is not None and settings.has_region and (settings.tight or deadline.is_set())
     if first and branches and _is_open(measured, report) and not led(deadline.has_passed):
-        again = measure(model, settings, limit=limit, data=data)
-        if _is_no_worse(again, measured):
-            measured, report = again, judge(again.report, limits, baseline)
-    if deadline.is_set():
-        # It repeats the first attempt, except for the branching, which takes whatever time there is.
-        has_room = led(lambda: deadline.remaining() > allowed * (0.1 if _has_branched(report) else 0.5))
-    else:
-        has_room = not _has_branched(report)
-    if could_settle(report) and _is_open(measured, report) and has_room:
-        again = measure(model, settings, refine=True, limit=limit, data=data)
-        if _is_no_worse(again, measured):
-            network = replace(again.report.network, first_upper=report.network.upper)
-            measured, report = again, judge(replace(again.report, network=network), limits, baseline)
+        measured, report = attempt(refine=False)
+    if could_settle(report) and _is_open(measured, report) and led(lambda: _has_means(report, allowed)):
+        measured, report = attempt(refine=True)
     return measured, report
 
 
-def _is_no_worse(again: Measurement, before: Measurement) -> bool:
-    """An attempt that the clock cut short can end above the one before it."""
-    new, old = again.report.network, before.report.network
-    if not deadline.is_set() or again.findings.interrupted or new.upper is None or old.upper is None:
-        return True
-    return new.upper <= old.upper * (1 + 1e-6)
+def _has_means(report: Report, allowed: float) -> bool:
+    """For another attempt. It takes longer than the first, but its branching takes only what is left."""
+    if not deadline.is_set():
+        return not _has_branched(report)
+    return deadline.remaining() > allowed * (0.1 if _has_branched(report) else 0.5)
 
 
 def _is_open(measured: Measurement, report: Report) -> bool:

@@ -1,4 +1,4 @@
-"""The work in a node. Effort is planned from this, never from a clock, so that results repeat."""
+"""The work in a node. Effort is planned from this, so that results repeat."""
 
 from lipcheck.graph import Node
 from lipcheck.ops import Weighted

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import lipcheck
-from lipcheck import progress
+from lipcheck import deadline, progress
 from lipcheck.errors import Interrupted
 from lipcheck.search.branching import growth
 from lipcheck.search.effort import Effort
@@ -19,7 +19,7 @@ from lipcheck.search.searches import proposer_for
 from tests.branching.growing import bound_from, grown, problem_of, replayed
 from tests.branching.oracle import jacobians
 from tests.models import Lambda, random_mlp
-from tests.network.test_sharing import free_port
+from tests.network.test_sharing import LIPCHECK, free_port, run_ranks
 from tests.second_device import second_device
 
 MODEL = random_mlp(3, 8, 8, 2)
@@ -48,12 +48,11 @@ def test_a_spent_budget_leaves_a_true_interval_that_repeats(cap, closed, monkeyp
     )
 
 
-@pytest.mark.slow
 def test_a_timeout_takes_the_place_of_the_count(closed, monkeypatch):
     monkeypatch.setattr(growth, "WORK", 1)
-    assert (
-        grown(problem(), gap=0.01, timeout=1e6)[0] == closed[0] < grown(problem(), gap=0.01, timeout=1e-9)[0]
-    )
+    assert grown(problem(), gap=0.01)[0] > closed[0]
+    with deadline.within(1e6):
+        assert grown(problem(), gap=0.01)[0] == closed[0]
 
 
 def test_a_gate_stops_once_it_is_decided(closed):
@@ -124,6 +123,19 @@ def test_the_tree_grows_on_another_device(activation, inputs, monkeypatch):
         proposer = proposer_for(Effort(device=device, gap=0.01, observe=False))
         upper = bound_from(there, proposer.choices)
     assert upper == pytest.approx(replayed(there, proposer.answers[""]))
+
+
+@pytest.mark.slow
+def test_ranks_agree_on_when_a_timeout_ends_the_search(tmp_path):
+    torch.save(random_mlp(8, 48, 48, 2), path := tmp_path / "model.pt")
+    options = [str(path), "--input-range=-2,2", f"--certificate={tmp_path / 'c.npz'}"]
+    command = ["estimate", *options, "--gap=0.001", "--tight", "--gains", "--timeout=6", "--format=json"]
+    fast = "import time, types; from lipcheck import cli, deadline; "
+    fast += "deadline.time = types.SimpleNamespace(monotonic=lambda: 3 * time.monotonic()); cli.main()"
+    (output, errors, first), (_, _, second) = run_ranks([*LIPCHECK, *command], ["-c", fast, *command])
+    assert (first, second) == (0, 0) and "works alone" not in errors
+    assert 0 < json.loads(output)["network"]["lower"] < json.loads(output)["network"]["upper"]
+    assert lipcheck.verify(path, input_range=(-2, 2), certificate=tmp_path / "c.npz").passed
 
 
 @pytest.mark.slow

@@ -140,7 +140,9 @@ def _tuned(question: Attempt, proposer: Proposer) -> Iterator[Offer]:
     effort = proposer.effort
     if not proposer.is_worth_tuning() or deadline.has_passed():
         return iter(())
-    with deadline.share(_SHARE if effort.gap is None and effort.limit is None else _SHARE_BEFORE_BRANCHING):
+    on_a_range = all(question.layerwise.boxes[x].is_finite for x in question.layerwise.graph.inputs)
+    branches = effort.gap is not None or (effort.limit is not None and on_a_range)
+    with deadline.share(_SHARE_BEFORE_BRANCHING if branches else _SHARE):
         plans = _plans(question)
         if not (question.any_size and plans):
             return (

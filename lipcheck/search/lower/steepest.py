@@ -1,4 +1,4 @@
-"""Shares a count of work among the searches. The model's size alone sets it, so that results repeat."""
+"""Shares a count of work among the searches. Without a timeout the model's size alone sets it."""
 
 from __future__ import annotations
 

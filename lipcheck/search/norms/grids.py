@@ -23,7 +23,7 @@ from lipcheck.spectral.symbol import lattice
 
 @dataclass(frozen=True)
 class _Budget:
-    """Limits on one proof. They count work, never time, so that results repeat."""
+    """Limits on one proof. They count work, so that results repeat."""
 
     resolution: float
     entries: int
@@ -35,11 +35,12 @@ class _Budget:
 _USUAL = _Budget(resolution=64, entries=2**22, flops=2.5e10, overshoot=1e-3)
 _REFINED = _Budget(resolution=FINEST, entries=2**24, flops=3e11, overshoot=1e-6)
 _LATE = _Budget(resolution=16, entries=2**20, flops=2e9, overshoot=1e-2)
+_LEAST_TO_REFINE = 1e10
 _TRIAL_RESOLUTION = 20
 
 
 def _refines(proposer: Proposer) -> bool:
-    return proposer.effort.refine and deadline.affordable() > _REFINED.flops / 10
+    return proposer.effort.refine and deadline.affordable() > _LEAST_TO_REFINE
 
 
 @propose.register
