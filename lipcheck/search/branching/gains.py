@@ -134,11 +134,11 @@ def _secants(
     at_starts, slopes = run_flat(graph, points[used]), torch.zeros_like(claimed)
     each = pass_work(graph) + _INPUT_COST * inputs
     size = max(1, min(2**20 // max(inputs, outputs), int(_SURE_WORK / each)))
-    left = 2 * _MOST_WORK / each
+    left = int(2 * _MOST_WORK / each)
     for reach in (1e-5, -1e-5, 1e-8, -1e-8):
         lacking = claimed.where(slopes < claimed * (1 - 1e-6), 0.0)
         needs = claimed.new_zeros(len(pairs)).scatter_reduce(0, which.flatten(), lacking.flatten(), "amax")
-        order = needs.argsort(descending=True, stable=True)[: int(min(left, needs.count_nonzero()))]
+        order = needs.argsort(descending=True, stable=True)[: min(left, int(needs.count_nonzero()))]
         parts, left = order.split(size) if len(order) else (), left - len(order)
         for part, _ in zip(parts, deadline.paced(len(parts)), strict=False):
             start, axis = points[pairs[part] // inputs], (pairs[part] % inputs)[:, None]
