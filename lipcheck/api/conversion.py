@@ -52,9 +52,7 @@ class Conversion:
     before: Report | None = None
     after: Report | None = None
     drift: Drift | None = None
-    """None where the model cannot be run."""
-    random_inputs: bool = False
-    """Whether `drift` was measured on those, for want of data."""
+    """On the user's samples. None without any, or where the model cannot be run."""
     output: Path | None = None
     """None if nothing was written."""
     notices: tuple[str, ...] = ()
@@ -63,9 +61,7 @@ class Conversion:
 
     def to_dict(self) -> dict[str, Any]:
         """The result as strict JSON data. `before` and `after` have the form of `estimate`'s."""
-        plain = {
-            name: getattr(self, name) for name in ("fitted_on", "iterations", "random_inputs", "notices")
-        }
+        plain = {name: getattr(self, name) for name in ("fitted_on", "iterations", "notices")}
         parts = {
             "model": asdict(self.model),
             "candidates": [asdict(each) for each in self.candidates],

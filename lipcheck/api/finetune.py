@@ -11,22 +11,22 @@ from lipcheck.api.data import read_arrays
 from lipcheck.api.destinations import File, destination_for
 from lipcheck.api.finetuning import Finetuning, Keep, Standing
 from lipcheck.api.load import ModelLike, open_model
-from lipcheck.api.measure import measure, require_writable
-from lipcheck.api.options import Options, takes
+from lipcheck.api.measure import require_writable
+from lipcheck.api.options import SearchOptions
 from lipcheck.api.problem import graph_of
+from lipcheck.api.remedy import bound_of, in_eval_mode, takes_options_of_check
 from lipcheck.api.settings import Settings, positive
-from lipcheck.api.storage import Storage, storage
+from lipcheck.api.storage import notices_on_files, storage
 from lipcheck.api.training_run import Run
 from lipcheck.api.training_task import task_for
 from lipcheck.errors import ModelError, RewriteError, SettingError
 from lipcheck.formats.checkpoint.scaling import scaled_module
-from lipcheck.formats.checkpoint.store import some
 from lipcheck.formats.model import Model
 from lipcheck.graph import Graph
 from lipcheck.report import Report, missing_flag
 
 
-@takes(Options)
+@takes_options_of_check
 @torch.inference_mode(False)
 @torch.no_grad()
 @torch.autocast("cpu", enabled=False)
@@ -42,13 +42,13 @@ def finetune(
     output: File | None = None,
     in_place: bool = False,
     certificate: File | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[SearchOptions],
 ) -> Finetuning:
     """Train a model's own weights to keep its outputs while its bound comes down to `target`.
 
     A file is written to NAME.finetuned.EXT, once the new bytes have been read back and proved as
     `check(..., tight=True)` proves them. A module is left unchanged, and the result's `module` is the trained
-    copy. Other options are those of `estimate`.
+    copy. Nothing is trained if that check proves the target already. Other options are those of `check`.
 
     Args:
         target: The most that the network's bound may be.
@@ -56,15 +56,15 @@ def finetune(
             Without it, they are drawn from `input_range`.
         holdout: The samples for the report, likewise. Default: a tenth of the data, which is not trained on.
         steps: The length of training. Default: from 400 to 3,000, by the model's size.
-        keep: "outputs", or a classifier's "decisions". Default: decisions where labels, a final softmax or
-            the gaps between the outputs show a classifier.
+        keep: "outputs", or a classifier's "decisions". Default: decisions if the data has class labels.
         radius: Of the certified accuracy in the report. Default: an eighth of the distance between classes.
         output: Where to write the new model, in the input's format.
         in_place: Replace the input, in one atomic step.
         certificate: An .npz to write, with the proof of the new model's bound.
 
     Raises:
-        LipcheckError: The target was not reached, or an option is wrong. Nothing has been written.
+        LipcheckError: The target was not reached, it would leave a constant, or an option is wrong.
+            Nothing has been written.
     """
     goal, settings = _checked(target, steps, keep), replace(Settings.of(**options), tight=True)
     model, graph = _opened(module_or_path, settings, data)
@@ -73,7 +73,7 @@ def finetune(
     module = None if destination else model.to_module()
     asked = {"data": data, "holdout": holdout, "keep": keep, "radius": positive(radius, "radius")}
     task = None if data is None else task_for(model, settings, **asked)
-    original = measure(model, replace(settings, tight=False), observe=False)
+    original = bound_of(model, settings, tight=False, observe=True)
     _require_bound(original.report)
     with storage(model, module, destination, in_place=in_place, dry_run=False) as place:
         run = Run(model, graph, settings, place, original)
@@ -83,16 +83,19 @@ def finetune(
         else:
             task = task or task_for(model, settings, **asked)
             run.train(task, goal, steps)
+            task.require_varying(run.stored, in_place=in_place)
         before = task.standing(model, original.report) if task else Standing(original.report)
         report = run.measured.report
         report = replace(report, model=replace(report.model, path=str(destination) if destination else None))
         after = task.standing(run.stored, report) if task and run.values else replace(before, report=report)
         error, agreement = task.compared(run.stored) if task else (0.0, None)
-        notices = [*model.notices, *(task.notices if task else ()), *run.notices, *_needs(place)]
+        notices = [*model.notices, *(task.notices if task else ()), *run.notices]
+        notices += notices_on_files(model, place) if run.values else ()
         run.measured.save_certificate(certificate)
     return Finetuning(
         target=goal,
         changed=bool(run.values),
+        needs_tight=run.measured.settings.tight,
         before=before,
         after=after,
         error=error,
@@ -128,8 +131,9 @@ def _opened(module_or_path: ModelLike, settings: Settings, data: Any) -> tuple[M
         shape = (1, *read_arrays(data, labels=False)[0].shape[1:])
         request = replace(settings.request, input_shapes=((None, shape),))
         model = open_model(module_or_path, replace(settings, request=request))
+    model = in_eval_mode(model)
     if (graph := graph_of(model, settings)) is None:
-        flag = missing_flag(measure(model, settings, observe=False).report)
+        flag = missing_flag(bound_of(model, settings, tight=False).report)
         raise ModelError(f"The file holds only weights, and training needs the model. Give {flag}.")
     return model, graph
 
@@ -142,8 +146,3 @@ def _require_bound(report: Report) -> None:
             f"The model is {network.status}, so there is no bound to train against. "
             f"In the way: {network.reasons[0]}{more}. {' '.join(report.notices)}".rstrip()
         )
-
-
-def _needs(place: Storage) -> list[str]:
-    files = place.companions()
-    return [f"The new model keeps its weights in {some(files)}: move them together."] if files else []

@@ -42,12 +42,14 @@ class Finetuning:
     target: float
     changed: bool
     """False if the target was met already, and every weight is as it was."""
+    needs_tight: bool
+    """Whether the proof took `tight`, which `check` then needs as well."""
     before: Standing
     after: Standing
     error: float
     """The root mean square change of the outputs, as a share of their spread about their means."""
     agreement: float | None
-    """For a classifier, the share of predictions that are unchanged."""
+    """For a classifier, the share of predictions that are unchanged. None without the user's samples."""
     keep: Keep | None
     radius: float | None
     """Of the certified accuracies."""

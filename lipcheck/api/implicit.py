@@ -19,13 +19,12 @@ from lipcheck.api.load import ModelLike, open_model
 from lipcheck.api.measure import measure
 from lipcheck.api.options import BasicOptions, takes
 from lipcheck.api.problem import graph_of
-from lipcheck.api.ranges import input_boxes
 from lipcheck.api.settings import Settings
 from lipcheck.api.storage import drafted
 from lipcheck.errors import ModelError, RewriteError, SettingError, UsageError
 from lipcheck.formats.implicit.module import ImplicitModel
 from lipcheck.formats.model import Model, Request
-from lipcheck.graph import Graph
+from lipcheck.graph import Graph, run_flat
 from lipcheck.ops.implicit import MonotoneEquilibrium
 from lipcheck.rewrite.implicit import (
     Replacement,
@@ -39,11 +38,13 @@ from lipcheck.rewrite.implicit import (
 )
 from lipcheck.rewrite.implicit.distil import proved_gain
 from lipcheck.rewrite.implicit.saving import stored
-from lipcheck.rewrite.rescale import Drift, measure_drift, random_inputs
+from lipcheck.rewrite.rescale import Drift, measure_drift
+from lipcheck.rewrite.rescale.drift import spread_left
 
 STEPS = 1000
 _SET_ASIDE = 5
 """One sample in this many is kept out of the fit, to compare on."""
+_LEAST_SPREAD = 0.02
 
 
 @takes(BasicOptions)
@@ -114,7 +115,9 @@ def implicit(
         )
         result_graph = _same_part(result, settings)
         before, after = (measure(each, settings, observe=False).report for each in (model, result))
-        drift = _drift(graph, result_graph, compared or samples, settings)
+        if fitted and samples:
+            _require_varying(graph, result_graph, samples)
+        drift = _drift(graph, result_graph, compared or samples)
     written = None if dry_run else destination
     return replace(
         listing,
@@ -125,7 +128,6 @@ def implicit(
         before=before,
         after=replace(after, model=replace(after.model, path=written and str(written))),
         drift=drift,
-        random_inputs=not (compared or samples),
         output=written,
         notices=(
             *model.notices,
@@ -229,11 +231,19 @@ def _same_part(result: Model, settings: Settings) -> Graph:
     return graph_of(result, settings) or result.graph
 
 
-def _drift(before: Graph, after: Graph, samples: Samples | None, settings: Settings) -> Drift | None:
-    boxes = input_boxes(settings.input_range, before)
-    inputs = [samples.x] if samples else random_inputs(before, boxes, settings.seed)
-    with suppress(ModelError):
-        return measure_drift(before, after, inputs, samples.y if samples else None, None)
+def _require_varying(before: Graph, after: Graph, samples: Samples) -> None:
+    left = spread_left(*(run_flat(graph, samples.x.reshape(len(samples.x), -1)) for graph in (before, after)))
+    if left < _LEAST_SPREAD:
+        raise RewriteError(
+            f"After the fit the outputs keep {100 * left:.2g}% of their spread, so the model would be little "
+            "more than a constant. Raise --limit, or give more --steps."
+        )
+
+
+def _drift(before: Graph, after: Graph, samples: Samples | None) -> Drift | None:
+    if samples:
+        with suppress(ModelError):
+            return measure_drift(before, after, [samples.x], samples.y, None)
     return None
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
@@ -14,37 +15,50 @@ import torch
 from lipcheck.api.data import Samples, read_samples
 from lipcheck.api.destinations import File, destination_for
 from lipcheck.api.load import ModelLike, open_model
-from lipcheck.api.measure import measure, require_writable
+from lipcheck.api.measure import Measurement, require_writable
 from lipcheck.api.normalization import Normalization
-from lipcheck.api.options import Options, takes
+from lipcheck.api.options import SearchOptions
 from lipcheck.api.problem import graph_of, problem_of
 from lipcheck.api.ranges import input_boxes
+from lipcheck.api.remedy import (
+    bound_of,
+    branched_bound,
+    checked,
+    checked_hard,
+    in_eval_mode,
+    takes_options_of_check,
+)
 from lipcheck.api.settings import Settings
-from lipcheck.api.storage import storage
-from lipcheck.errors import ModelError, SettingError
+from lipcheck.api.storage import Storage, notices_on_files, storage
+from lipcheck.api.surroundings import at_other_held_values, require_own_tensors, without_holds
+from lipcheck.errors import ModelError, RewriteError, SettingError
 from lipcheck.formats.checkpoint.scaling import scaled_module
-from lipcheck.formats.checkpoint.store import some
 from lipcheck.formats.model import Model
-from lipcheck.gate.limits import linear_layers_matching
-from lipcheck.report import Report, missing_flag
+from lipcheck.gate.limits import Limits, linear_layers_matching
+from lipcheck.report import missing_flag
 from lipcheck.rewrite.rescale import (
     Drift,
     Goal,
     Outcome,
     Trial,
     measure_drift,
+    meets_product,
     random_inputs,
+    require_multiple,
+    require_varying,
     rescale_layers,
     rescale_network,
+    rescale_product,
     scales_logits,
 )
 from lipcheck.search.lower import steepest_secant
 
-_FLAT = 0.01
-"""A model whose slopes stay below this share of its bound has been flattened."""
+_LOOSE, _VERY_LOOSE = 2.0, 20.0
+"""How many times the observed slope a bound must be for branching to be tried, with --tight and without."""
+_LEAST_ALPHA_IN_PLACE = 1e-4
 
 
-@takes(Options)
+@takes_options_of_check
 @torch.inference_mode(False)
 @torch.no_grad()
 def normalize(
@@ -59,17 +73,18 @@ def normalize(
     in_place: bool = False,
     dry_run: bool = False,
     certificate: File | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[SearchOptions],
 ) -> Normalization:
     """Turn a model f into alpha f, with alpha chosen so that its proved bound is at most `target`.
 
     A file is written to NAME.normalized.EXT, once the new bytes have been read back and certified. A module
-    is left unchanged, and the result's `module` is the rescaled copy. Other options are those of `estimate`.
+    is left unchanged, and the result's `module` is the rescaled copy. Nothing is rescaled if
+    `check(..., tight=True)` proves the target already. Other options are those of `check`.
 
     Args:
-        target: The most that the network's bound may be, or with `per_layer` each layer's.
+        target: The most that the network's bound may be, or with `per_layer` each layer's. For a model
+            without a graph, the product of its layers.
         per_layer: Scale each linear layer's output by target / sigma instead, which changes the function.
-            A model without a graph always gets this.
         layer: With `per_layer`, only the layers that match these globs.
         exact: End at the target: scale up what is below it, and at a target of 1 let layers pass 1.
         data: The samples on which to compare outputs and accuracy: an .npz with `x` and `y`, or such a pair.
@@ -83,72 +98,161 @@ def normalize(
     """
     if isinstance(target, bool) or not isinstance(target, int | float) or not 0 < target < math.inf:
         raise SettingError(f"--target must be a finite number above 0, not {target!r}.", "target")
-    settings = Settings.of(**options)
-    _require_compatible(settings, per_layer=per_layer, saves_nothing=dry_run and certificate is not None)
-    model = open_model(module_or_path, settings)
+    settings, globs = Settings.of(**options), [layer] if isinstance(layer, str) else list(layer)
+    _require_compatible(globs, per_layer=per_layer, saves_nothing=dry_run and certificate is not None)
+    model = in_eval_mode(open_model(module_or_path, settings))
     require_writable(model, certificate=certificate)
-    destination = destination_for(model, output, in_place)
-    original = _trial(model, settings, {})
-    globs = [layer] if isinstance(layer, str) else list(layer)
-    if globs and original.graph and not per_layer:
-        raise SettingError(
-            "--layer chooses the layers that --per-layer rescales. Add that, or leave it out.", "layer"
-        )
-    samples = (
-        read_samples(data, original.graph, labels=False) if original.graph and data is not None else None
-    )
+    destination, graph = destination_for(model, output, in_place), graph_of(model, settings)
+    samples = read_samples(data, graph, labels=False) if graph and data is not None else None
     module = None if destination else model.to_module()
     with storage(model, module, destination, in_place=in_place, dry_run=dry_run) as place:
-        goal = Goal(float(target), exact, lambda factors: _trial(place.store(factors), settings, factors))
-        if per_layer or original.graph is None:
-            chosen = linear_layers_matching(original.report.layers, globs)
-            outcome = rescale_layers(original, goal, chosen)
+        job = _Job(model, settings, float(target), exact, place)
+        if per_layer:
+            original, outcome = job.layers(globs)
         else:
-            outcome = rescale_network(
-                original, goal, tight=settings.tight, plain_units=_has_plain_units(settings)
-            )
-        drift, after = _drift(original, outcome, samples, settings), outcome.trial.report
-        slope = _observed_slope(outcome.trial, settings)
-        unsaved = outcome.trial.measured.save_certificate(certificate)
-        companions = [] if dry_run else place.companions()
-    written = None if dry_run or (in_place and not outcome.trial.factors) else destination
+            original, outcome = job.network() if graph else job.product(in_place)
+        trial = outcome.trial
+        if trial.factors:
+            _require_unharmed(original, outcome, samples, settings)
+        if in_place:
+            _require_outputs_left(outcome)
+        drift, slope = _drift(original, outcome, samples), _observed_slope(trial, settings)
+        unsaved = trial.measured.save_certificate(certificate)
+        on_files = [*notices_on_files(model, place)] if trial.factors and not dry_run else []
+    after = trial.report
+    needs_tight = bool(graph and not per_layer and after.options["tight"])
     return Normalization(
-        target=goal.target,
-        per_layer=outcome.alpha is None,
-        changed=bool(outcome.trial.factors),
+        target=job.target,
+        per_layer=per_layer,
+        changed=bool(trial.factors),
+        needs_tight=needs_tight,
         alpha=outcome.alpha,
-        logits=bool(outcome.alpha and original.graph and scales_logits(original.graph)),
+        logits=bool(outcome.alpha and graph and scales_logits(graph)),
         before=original.report,
         after=replace(
             after, model=replace(after.model, path=str(destination) if destination and not dry_run else None)
         ),
         drift=drift,
         slope=slope,
-        output=written,
+        output=None if dry_run or (in_place and not trial.factors) else destination,
         notices=(
-            *_notices(original, drift, per_layer, data),
+            *model.notices,
+            *_notices(needs_tight, unused_data=drift is None and data is not None),
             *outcome.notices,
-            *_flattened(slope, after, goal.target),
             *unsaved,
-            *_needs(companions),
+            *on_files,
         ),
-        module=None if module is None else scaled_module(module, outcome.trial.factors),
+        module=None if module is None else scaled_module(module, trial.factors),
     )
 
 
-def _require_compatible(settings: Settings, *, per_layer: bool, saves_nothing: bool) -> None:
-    if settings.minus_identity and not per_layer:
+def _require_compatible(globs: Sequence[str], *, per_layer: bool, saves_nothing: bool) -> None:
+    if globs and not per_layer:
         raise SettingError(
-            "`normalize` multiplies f by a factor, which does not do the same to f(x) - S x. "
-            "`lipcheck finetune` takes --minus-identity.",
-            "minus_identity",
+            "--layer chooses the layers that --per-layer rescales. Add that, or leave it out.", "layer"
         )
     if saves_nothing:
         raise SettingError("--dry-run writes nothing, so leave out --certificate.", "dry_run")
 
 
-def _has_plain_units(settings: Settings) -> bool:
-    return settings.input_scale is None and settings.output_scale is None
+class _Job:
+    """Each way of rescaling returns the original as it was measured, and the outcome."""
+
+    def __init__(self, model: Model, settings: Settings, target: float, exact: bool, place: Storage) -> None:
+        self.model, self.settings, self.target, self.exact, self.place = model, settings, target, exact, place
+
+    def layers(self, globs: Sequence[str]) -> tuple[Trial, Outcome]:
+        first = bound_of(self.model, self.settings, tight=False, observe=not self.exact)
+        chosen = linear_layers_matching(first.report.layers, globs)
+        limits = Limits.of(max_layer=dict.fromkeys(globs or ["*"], self.target))
+        if not self.exact and (verdict := checked_hard(self.model, self.settings, limits, first)).passed:
+            return self._unchanged(verdict.measured, None)
+        original = self._original(first)
+        return original, rescale_layers(original, self._goal(tight=False), chosen)
+
+    def product(self, in_place: bool) -> tuple[Trial, Outcome]:
+        first = bound_of(self.model, self.settings, tight=False)
+        linear_layers_matching(first.report.layers, ())
+        if meets_product(first.report, self.target) and not self.exact:
+            return self._unchanged(first, 1.0)
+        if in_place:
+            raise SettingError(
+                "The model has no graph, so nothing shows that it still works once rescaled, and it is not "
+                f"replaced. Write a new file with -o, or give {missing_flag(first.report)}.",
+                "in_place",
+            )
+        original = self._original(first)
+        return original, rescale_product(original, self._goal(tight=False))
+
+    def network(self) -> tuple[Trial, Outcome]:
+        model, settings, limits = self.model, self.settings, Limits.of(max_bound=self.target)
+        first = bound_of(model, settings, tight=False, observe=True)
+        if not self.exact and (verdict := checked_hard(model, settings, limits, first)).passed:
+            return self._unchanged(verdict.measured, 1.0)
+        if settings.minus_identity:
+            raise SettingError(
+                "`normalize` multiplies f by a factor, which does not do the same to f(x) - S x. "
+                "`lipcheck finetune` takes --minus-identity.",
+                "minus_identity",
+            )
+        # Scaling a loose bound down to the target would take the outputs far below it.
+        if branched := branched_bound(model, settings, first, _LOOSE if settings.tight else _VERY_LOOSE):
+            original, hard = self._original(branched), replace(settings, tight=True)
+            goal = self._goal_proved_by(lambda stored: checked(stored, hard, limits).measured)
+        else:
+            original = self._original(bound_of(model, settings, tight=True) if settings.tight else first)
+            goal = self._goal(tight=settings.tight)
+        plain_units = settings.input_scale is None and settings.output_scale is None
+        rescale = partial(rescale_network, original, goal, plain_units=plain_units)
+        if free := without_holds(model, settings.until):
+            with suppress(RewriteError):  # A setting that is freed may be in the way of every factor.
+                return original, rescale(free=free)
+        return original, rescale()
+
+    def _original(self, measured: Measurement) -> Trial:
+        return Trial(self.model, measured.graph, lambda: measured)
+
+    def _unchanged(self, measured: Measurement, alpha: float | None) -> tuple[Trial, Outcome]:
+        stored = self.place.store({})
+        same = replace(measured, report=replace(measured.report, model=stored.source))
+        notice = "The model already meets the target, so its weights are unchanged."
+        return self._original(measured), Outcome(self._original(same), alpha, (notice,))
+
+    def _goal(self, *, tight: bool) -> Goal:
+        return self._goal_proved_by(lambda stored: bound_of(stored, self.settings, tight=tight))
+
+    def _goal_proved_by(self, prove: Callable[[Model], Measurement]) -> Goal:
+        def attempt(factors: Mapping[str, float]) -> Trial:
+            stored = self.place.store(factors)
+            return Trial(stored, graph_of(stored, self.settings), partial(prove, stored), dict(factors))
+
+        return Goal(self.target, self.exact, attempt)
+
+
+def _require_unharmed(original: Trial, outcome: Outcome, samples: Samples | None, settings: Settings) -> None:
+    before, after, alpha = original.graph, outcome.trial.graph, outcome.alpha
+    if before is None or after is None:
+        return
+    require_own_tensors(original.model, outcome.trial.factors)
+    boxes = input_boxes(settings.input_range, before)
+    # A single sample cannot show that the outputs have become alike.
+    inputs = [samples.x] if samples and len(samples.x) > 1 else random_inputs(before, boxes, settings.seed)
+    with suppress(ModelError):
+        if alpha is None:
+            require_varying(before, after, inputs)
+            return
+        require_multiple(before, after, inputs, alpha)
+        for old, new in at_other_held_values(original.model, outcome.trial.model, settings.until):
+            require_multiple(old, new, inputs, alpha)
+
+
+def _require_outputs_left(outcome: Outcome) -> None:
+    if outcome.alpha is not None and outcome.alpha < _LEAST_ALPHA_IN_PLACE:
+        raise RewriteError(
+            f"The outputs would be multiplied by {outcome.alpha:.2g}, which leaves next to nothing of them, "
+            "so the model is not replaced. Write a new file with -o, or keep the outputs with "
+            "`lipcheck finetune`."
+        )
 
 
 def _observed_slope(trial: Trial, settings: Settings) -> float | None:
@@ -159,63 +263,15 @@ def _observed_slope(trial: Trial, settings: Settings) -> float | None:
     return witness.slope if witness else None
 
 
-def _flattened(slope: float | None, after: Report, target: float) -> Iterator[str]:
-    if slope is not None and slope < _FLAT * min(target, after.network.upper or 0.0):
-        yield (
-            f"The new model is nearly flat: the steepest slope observed is {slope:.2g}, for a target of "
-            f"{target:g}. Its outputs barely depend on its input. `lipcheck finetune` meets a target "
-            "and keeps the outputs."
-        )
+def _drift(original: Trial, outcome: Outcome, samples: Samples | None) -> Drift | None:
+    if samples and original.graph and outcome.trial.graph:
+        with suppress(ModelError):
+            return measure_drift(original.graph, outcome.trial.graph, [samples.x], samples.y, outcome.alpha)
+    return None
 
 
-def _trial(model: Model, settings: Settings, factors: Mapping[str, float]) -> Trial:
-    return Trial(
-        model, graph_of(model, settings), partial(measure, model, settings, observe=False), dict(factors)
-    )
-
-
-def _drift(original: Trial, outcome: Outcome, samples: Samples | None, settings: Settings) -> Drift | None:
-    before, after = original.graph, outcome.trial.graph
-    if before is None or after is None:
-        return None
-    inputs = (
-        [samples.x]
-        if samples
-        else random_inputs(before, input_boxes(settings.input_range, before), settings.seed)
-    )
-    try:
-        return measure_drift(before, after, inputs, samples.y if samples else None, outcome.alpha)
-    except ModelError:
-        return None
-
-
-def _needs(companions: Sequence[str]) -> Iterator[str]:
-    if companions:
-        yield (
-            f"The new model keeps its weights in {some(companions)}: move them together. "
-            "No data file of an earlier version was changed or deleted."
-        )
-
-
-def _notices(original: Trial, drift: Drift | None, per_layer: bool, data: Any) -> Iterator[str]:
-    yield from original.model.notices
-    if original.graph is None and not per_layer:
-        yield (
-            "The model has no graph, so each layer was rescaled on its own, as by --per-layer. That changes "
-            f"the function and proves no network bound: give {missing_flag(original.report)} for both."
-        )
-    if until := original.report.options["until"]:
-        yield f"Only the map up to {until} was compared. What follows it may now be given rescaled values."
-    if original.graph and original.report.options["tight"] and not per_layer:
+def _notices(needs_tight: bool, *, unused_data: bool) -> Iterator[str]:
+    if needs_tight:
         yield "The proof needs --tight, so give that to `lipcheck check` as well."
-    if part := original.model.request.module:
-        yield f"Only {part} was compared. The rest of the model is now given its rescaled results."
-    if original.model.request.fix:
-        yield "The model was compared only with the inputs that --fix holds at those values."
-    if drift is None and data is not None:
+    if unused_data:
         yield "The model cannot be run, so --data was not used."
-    if drift and drift.ties:
-        yield (
-            f"In the model's dtype the largest outputs round to a tie for {drift.ties:.1%} of the samples. "
-            "Take predictions from the logits, or run the model in a wider dtype."
-        )

@@ -52,11 +52,6 @@ class _Drafts:
             (shutil.rmtree if earlier.is_dir() else os.unlink)(earlier)
         if self.in_place and not changes:
             return self.model
-        if self.in_place and (twins := self.model.twins()):
-            raise RewriteError(
-                f"{self.model.source.path} also holds the weights in {some(twins)}, which would stay as they "
-                "are. Move that out of the folder, or write a new folder with -o."
-            )
         if self.model.write is None:
             raise RewriteError(
                 f"A model in the format {self.model.source.format} cannot be written. Export it to ONNX."
@@ -92,3 +87,10 @@ def storage(
         else:
             assert module is not None
             yield _Copies(model, module)
+
+
+def notices_on_files(model: Model, place: Storage) -> Iterator[str]:
+    if companions := place.companions():
+        yield f"The new model keeps its weights in {some(companions)}: move them together."
+    if twins := model.twins():
+        yield f"The folder holds the same weights again in {some(twins)}, where they change alike."

@@ -8,14 +8,17 @@ from dataclasses import replace
 
 import torch
 
-from lipcheck.api.measure import Measurement, measure
+from lipcheck.api.measure import Measurement
 from lipcheck.api.problem import graph_of, problem_of
+from lipcheck.api.remedy import bound_of, checked_hard
 from lipcheck.api.settings import Settings
 from lipcheck.api.storage import Storage
+from lipcheck.api.surroundings import require_own_tensors
 from lipcheck.api.training_task import Task
 from lipcheck.errors import RewriteError
 from lipcheck.formats.checkpoint.store import some
 from lipcheck.formats.model import Model
+from lipcheck.gate import Limits
 from lipcheck.graph import Graph
 from lipcheck.proof.cost import multiplications
 from lipcheck.training.bound import LogBound
@@ -52,13 +55,17 @@ class Run:
         return min(excess, 0.0) if network.upper <= target else max(excess, 1e-12)
 
     def meets(self, target: float, task: Task | None) -> bool:
-        """Tightens the original's bound, unless that is slow and cannot change the answer."""
+        """By `check --tight`. A slope above the target on the samples spares that."""
         if task and self.excess(target) > 0:
             self.slope = task.slope()
-        is_decided = self.excess(target) <= 0 or (self.slope or 0.0) > target
-        if not is_decided or sum(map(multiplications, self.graph.nodes)) < _SLOW_TO_TIGHTEN:
-            self.measured = measure(self.model, self.settings, observe=False)
-        return self.excess(target) <= 0
+        if (self.slope or 0.0) <= target:
+            verdict = checked_hard(self.model, self.settings, Limits.of(max_bound=target), self.measured)
+            if verdict.passed:
+                self.measured = verdict.measured
+                return True
+        if sum(map(multiplications, self.graph.nodes)) < _SLOW_TO_TIGHTEN:
+            self.measured = bound_of(self.model, self.settings, tight=True)
+        return False
 
     def leave_alone(self) -> None:
         self.stored = self.place.store({})
@@ -76,7 +83,7 @@ class Run:
                     "The stored model does not read back as the trained one. Save the model in a wider "
                     "dtype, or export it to ONNX."
                 )
-            self.measured = measure(self.stored, self.settings, observe=False)
+            self.measured = bound_of(self.stored, self.settings, tight=True)
             return self.excess(target)
 
         objective = task.objective(target)
@@ -108,11 +115,12 @@ class Run:
 
         self.place.store({})  # A format that cannot be written says so here, and not once for each probe.
         layout = find_layout(self.graph, trainable_names(self.graph), self.model.stored, read_back)
+        require_own_tensors(self.model, layout.stored)
         untrained, count = untrained_layers(self.graph, layout)
         if len(untrained) == count:
             raise RewriteError(
                 "No dense or convolution layer of the model has a stored float weight that can be written "
-                "back, so there is nothing to train. `lipcheck normalize` may be able to rescale it."
+                "back, so there is nothing to train. Save plain weights: bake in any spectral_norm."
             )
         if untrained:
             self.notices.append(

@@ -17,22 +17,25 @@ from lipcheck.api.finetuning import Keep, Standing
 from lipcheck.api.problem import graph_of, input_units, problem_of
 from lipcheck.api.settings import Settings
 from lipcheck.api.training_data import Rows, drawn_rows, read_rows, split
-from lipcheck.errors import LipcheckError, ModelError, SettingError, UsageError
+from lipcheck.errors import LipcheckError, ModelError, RewriteError, SettingError, UsageError
 from lipcheck.formats.model import Model
 from lipcheck.graph import Graph, run_flat, split_inputs
-from lipcheck.ops import LogSoftmax, Softmax
 from lipcheck.proof.paths import L2, LINF
 from lipcheck.proof.problem import Problem
 from lipcheck.proof.ranges import value_ranges
 from lipcheck.proof.scores import up_to_scores
 from lipcheck.report import Report
+from lipcheck.rewrite.rescale.drift import spread_left
 from lipcheck.search.effort import Effort
 from lipcheck.search.searches import proposer_for
-from lipcheck.training.evidence import are_class_scores, class_distance, slope_on_samples
+from lipcheck.training.evidence import class_distance, slope_on_samples
 from lipcheck.training.objective import Objective, keep_decisions, keep_outputs, two_sided, variance_of
 
 _LARGEST_ERROR_OF_TARGETS = 0.5
 """Real-valued y are the model's targets only if its squared error is below this share of their variance."""
+_LEAST_SPREAD, _LEAST_SPREAD_IN_PLACE, _LEAST_SPREAD_OF_SCORES = 0.02, 0.1, 1e-3
+"""As shares of the original's. Scores may shrink far more than outputs, as only their order counts."""
+_WATCHED = 1000
 
 
 def task_for(
@@ -43,7 +46,8 @@ def task_for(
     graph = _graph(model, settings)
     rows = drawn_rows(problem, random) if data is None else read_rows(data, graph).shuffled(random)
     training, held_out = split(rows) if holdout is None else (rows, read_rows(holdout, graph))
-    return Task(model, settings, training, held_out, keep, radius)
+    is_drawn = data is None and holdout is None
+    return Task(model, settings, training, held_out, is_drawn, keep, radius)
 
 
 def _graph(model: Model, settings: Settings) -> Graph:
@@ -58,6 +62,8 @@ class Task:
     settings: Settings
     training: Rows
     held_out: Rows
+    is_drawn: bool
+    """Whether the held-out samples were drawn from the region, and are not the user's."""
     asked_keep: Keep | None
     asked_radius: float | None
     notices: list[str] = field(default_factory=list)
@@ -128,18 +134,16 @@ class Task:
                 "--keep decisions needs one vector of class scores. Choose it with --until, or keep outputs.",
                 "keep",
             )
-        if self.asked_keep or self.scores_graph is None:
-            return self.asked_keep or "outputs"
-        dropped = set(self.graph.nodes) - set(self.scores_graph.nodes)
-        if self.labels is not None or any(isinstance(node.op, Softmax | LogSoftmax) for node in dropped):
-            return "decisions"
-        if self.held_out_labels is None and not are_class_scores(self._scores):
-            return "outputs"
-        self.notices.append(
-            "The outputs look like class scores, so training kept the decisions and let the scores shrink. "
-            "If their values matter, give --keep outputs."
+        if self.asked_keep:
+            return self.asked_keep
+        # Labels that the model fits no better than a constant does are about something else.
+        given = ((self.training, self.labels), (self.held_out, self.held_out_labels))
+        fitted = (
+            (self._predictions(self.model, rows) == labels).sum() > labels.abs().bincount().max()
+            for rows, labels in given
+            if labels is not None
         )
-        return "decisions"
+        return "decisions" if any(fitted) else "outputs"
 
     def _classes(self) -> Tensor:
         return two_sided(self._scores).argmax(1).cpu() if self.labels is None else self.labels
@@ -204,11 +208,38 @@ class Task:
         )
         return outputs
 
+    def require_varying(self, model: Model, *, in_place: bool) -> None:
+        """Raises RewriteError if the target has left little more than a constant."""
+        rows, decisions = (
+            self.training[torch.arange(min(len(self.training.x), _WATCHED))],
+            self.keep == "decisions",
+        )
+        graphs = (self._scores_graph(each) if decisions else None for each in (self.model, model))
+        old, new = (
+            self._run(graph or _graph(each, self.settings), rows.x)
+            for graph, each in zip(graphs, (self.model, model), strict=True)
+        )
+        left = spread_left(old, new)
+        if decisions:
+            was, now = (two_sided(scores).argmax(1) for scores in (old, new))
+            usual = was.bincount().max()
+            if left < _LEAST_SPREAD_OF_SCORES or (was == now).sum() <= usual < len(was):
+                raise RewriteError(
+                    "At this target the scores barely depend on the input, so the model would be little "
+                    "more than a constant. Choose a higher target, or give more --steps."
+                )
+        elif left < (_LEAST_SPREAD_IN_PLACE if in_place else _LEAST_SPREAD):
+            raise RewriteError(
+                f"At this target the outputs keep {100 * left:.2g}% of their spread, so the model would be "
+                "little more than a constant. Choose a higher target. For a classifier give --keep "
+                "decisions, and to scale the outputs down use `lipcheck normalize`."
+            )
+
     def compared(self, model: Model) -> tuple[float, float | None]:
         """The error and the agreement of a new model."""
         old, new = (self._run(_graph(each, self.settings), self.held_out.x) for each in (self.model, model))
         error = ((new - old).double().square().mean() / variance_of(old)).sqrt().item()
-        if self.keep != "decisions" and self.held_out_labels is None:
+        if self.is_drawn or (self.keep != "decisions" and self.held_out_labels is None):
             return error, None
         same = self._predictions(model, self.held_out) == self._predictions(self.model, self.held_out)
         return error, same.double().mean().item()

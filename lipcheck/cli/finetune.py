@@ -4,7 +4,7 @@ from pathlib import Path
 
 import lipcheck
 from lipcheck.cli.command import command
-from lipcheck.cli.options import ANALYSIS, CERTIFICATE, LOADING, PROBLEM, option, switch
+from lipcheck.cli.options import ANALYSIS, CERTIFICATE, LOADING, PROBLEM, SEARCH, option, switch
 from lipcheck.config import Job
 from lipcheck.errors import UsageError
 from lipcheck.render import Document
@@ -16,13 +16,14 @@ from lipcheck.render.finetune import finetuning_document
     data=option(Path, "FILE.npz", "Train on the samples x, and any labels y. Default: draw from the range."),
     holdout=option(Path, "FILE.npz", "Report on these samples. Default: a tenth of the data."),
     steps=option(int, "N", "The length of training. Default: by the model's size."),
-    keep=option(str, "outputs|decisions", "What training keeps. Default: decisions for a classifier."),
+    keep=option(str, "outputs|decisions", "What training keeps. Default: decisions if y has labels."),
     radius=option(float, "R", "The radius of the certified accuracy that is reported."),
     output=option(Path, "FILE", "The new model. Default: NAME.finetuned.EXT.", "-o", "--output"),
     in_place=switch("--in-place/--no-in-place", "Replace the model, in one atomic step."),
     **LOADING,
     **ANALYSIS,
     **PROBLEM,
+    **SEARCH,
     certificate=CERTIFICATE,
 )
 def finetune(job: Job) -> Document:

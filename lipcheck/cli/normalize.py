@@ -4,7 +4,7 @@ from pathlib import Path
 
 import lipcheck
 from lipcheck.cli.command import command
-from lipcheck.cli.options import ANALYSIS, CERTIFICATE, LOADING, PROBLEM, option, switch
+from lipcheck.cli.options import ANALYSIS, CERTIFICATE, LOADING, PROBLEM, SEARCH, option, switch
 from lipcheck.config import Job
 from lipcheck.errors import UsageError
 from lipcheck.render import Document
@@ -25,6 +25,7 @@ from lipcheck.render.normalize import normalization_document
     **LOADING,
     **ANALYSIS,
     **PROBLEM,
+    **SEARCH,
     certificate=CERTIFICATE,
 )
 def normalize(job: Job) -> Document:

@@ -50,7 +50,9 @@ def _percent(share: float | None) -> str:
 
 def _figures(result: Finetuning) -> Table:
     before, after = result.before, result.after
-    rows = [("Proved bound", *_bounds(result)), ("Error of the outputs", "-", _percent(result.error))]
+    rows = [("Proved bound", *_bounds(result))]
+    if result.held_out:
+        rows.append(("Error of the outputs", "-", _percent(result.error)))
     if result.agreement is not None:
         rows.append(("Predictions unchanged", "-", _percent(result.agreement)))
     if before.accuracy is not None:

@@ -84,21 +84,21 @@ def _function(result: Conversion) -> Iterator[Paragraph]:
             "Test the model before use.",
             "warning",
         )
-    elif result.layers:
+    elif result.layers and not result.iterations:
         yield Paragraph("The new layers start at W = 0, so the function is unchanged.", "good")
     if result.iterations:
         counts = ", ".join(f"{count} for '{name}'" for name, count in result.iterations.items())
         yield Paragraph(
             f"The ONNX file runs a fixed number of iterations: {counts}. The figures under After are for "
-            "that file, which was certified afresh."
+            "that file, which was certified afresh. Too few iterations change the function: compare the two "
+            "with --holdout."
         )
 
 
 def _drift(result: Conversion) -> Iterator[Paragraph]:
     if (drift := result.drift) is None:
-        yield Paragraph("The model cannot be run to its end, so its outputs were not compared. Try --until.")
         return
-    kind = "random inputs" if result.random_inputs else "other samples" if result.fitted_on else "samples"
+    kind = "other samples" if result.fitted_on else "samples"
     text = f"On {drift.samples:,} {kind} the outputs moved by {nearest(100 * drift.change, digits=3)}%"
     if drift.agreement is not None:
         text += f", and {round(drift.agreement * drift.samples):,} predictions are unchanged"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from lipcheck.render.document import Case, Document, Paragraph, Table, Tone
 from lipcheck.render.facts import facts_of, scope_of, title_of
-from lipcheck.render.figures import nearest, up
+from lipcheck.render.figures import down, nearest, up
 from lipcheck.report import Network
 
 if TYPE_CHECKING:
@@ -50,6 +50,10 @@ def _bound(result: Normalization) -> str:
     before, after = result.before.network, result.after.network
     change = f"{_network(before)} before, {_network(after)} after ({scope_of(result.before.options)})."
     target = nearest(result.target, digits=12)
+    if after.status == "weights-only" and not result.per_layer:
+        return (
+            f"The product of the layers is at most {target}, which proves nothing for the network: {change}"
+        )
     if not result.per_layer:
         return f"Proved at most {target}. Network bound: {change}"
     figure = "Their product, which is no proof" if after.status == "weights-only" else "Network bound"
@@ -64,11 +68,19 @@ def _function(result: Normalization) -> Iterator[Paragraph]:
             "Rescaling layers one by one changes the function. Test the model before use.", "warning"
         )
     else:
-        scaled = "logits" if result.logits else "outputs"
+        options = result.before.options
+        part = f" of '{name}'" if (name := options["until"] or options["module"]) else ""
+        scaled = f"{'logits' if result.logits else 'outputs'}{part}"
         yield Paragraph(
             f"The {scaled} are {nearest(result.alpha)} times what they were. That changes the constant and "
             "not the robustness: every margin is scaled with the bound."
         )
+        if result.slope is not None:
+            yield Paragraph(f"The steepest slope observed in the new model is {down(result.slope)}.")
+        if options["module"]:
+            yield Paragraph(
+                "That changes the function of the model around it. Test it before use.", "warning"
+            )
 
 
 def _drift(result: Normalization) -> Iterator[Paragraph]:

@@ -1,4 +1,4 @@
-"""What the samples say before training: how steep the model is there, and whether they form classes."""
+"""What the samples say before training: how steep the model is there, and how far apart classes lie."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from lipcheck.proof.problem import Problem
 
 _PAIR_WORK, _MOST_PAIRED, _MOST_WORK = 1e9, 1000, 2.5e8
 _POWER_STEPS, _STEP = 6, 1e-4
-_NEAR_TIE, _MOST_NEAR_TIES, _LEAST_MARGIN = 0.25, 0.08, 1.0
 
 
 def _few(points: Tensor) -> int:
@@ -70,17 +69,3 @@ def class_distance(points: Tensor, classes: Tensor, norm: Norm) -> float | None:
     points, classes = points[: _few(points)], classes[: _few(points)]
     nearest = _distances(points, norm).where(classes[:, None] != classes, math.inf).amin(1).median().item()
     return nearest if 0 < nearest < math.inf else None
-
-
-def are_class_scores(outputs: Tensor) -> bool:
-    """A classifier is trained to keep its two largest outputs apart. Those of other models cross freely.
-
-    Where they cross freely, about one gap in seven is below a quarter of the median.
-    """
-    if outputs.shape[1] < 2:
-        return False
-    top = outputs.topk(2)
-    gaps, winners = top.values[:, 0] - top.values[:, 1], top.indices[:, 0].bincount()
-    near_ties = (gaps < _NEAR_TIE * gaps.median()).float().mean()
-    varied = winners.max() < 0.9 * len(outputs)
-    return bool(varied and gaps.median() > _LEAST_MARGIN and near_ties < _MOST_NEAR_TIES)

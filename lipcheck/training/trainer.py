@@ -23,6 +23,8 @@ _DESCENT = 0.4
 """The share of a run in which the goal moves down to the target."""
 _LEAST_SLOPES, _SMOOTHING = (0.95, 0.1), 0.1
 _URGENCY, _LARGEST_GROWTH, _PRICES = 5.0, 0.05, (1e-2, 1e3)
+_SLACK, _FADING = 0.02, 20.0
+"""Further below the goal the price fades, or the weights would fall faster than scaling lifts them."""
 
 _MOST_SHRINKS, _LARGEST_STRETCH, _FLAT = 30, 1.0, 1e-3
 
@@ -138,9 +140,11 @@ class Trainer:
             objective.loss(outputs, rows), [self.weights.stretches, *moves]
         )
         bound_by_stretch, *bound_by = _gradients(log_bound, [self.weights.stretches, *moves, *multipliers])
-        self._steer(log_bound.item() - goal, loss_by_stretch.tolist(), bound_by_stretch.tolist(), pace)
+        excess = log_bound.item() - goal
+        self._steer(excess, loss_by_stretch.tolist(), bound_by_stretch.tolist(), pace)
+        price = max(self.price, 0.0) * math.exp(_FADING * min(excess + _SLACK, 0.0))
         for move, by_loss, by_bound in zip(moves, loss_by, bound_by, strict=False):
-            move.grad = by_loss.add(by_bound, alpha=max(self.price, 0.0))
+            move.grad = by_loss.add(by_bound, alpha=price)
         for multiplier, by_bound in zip(multipliers, bound_by[len(moves) :], strict=True):
             multiplier.grad = by_bound
         self.optimiser.step()

@@ -1,11 +1,12 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import lipcheck
-from lipcheck.errors import ModelError, UsageError
+from lipcheck.errors import ModelError, RewriteError, UsageError
 from lipcheck.files import staged
 from tests.checkpoint.helpers import rewritten, uppers
 
@@ -102,3 +103,64 @@ def test_a_missing_shard_is_named(folder):
     (folder / "b.safetensors").unlink()
     with pytest.raises(ModelError, match=r"b\.safetensors does not exist"):
         lipcheck.load(folder)
+
+
+WEIGHTS = {
+    name: 3 * torch.randn(shape, generator=torch.Generator().manual_seed(len(name)))
+    for name, shape in {"a.weight": (6, 8), "a.bias": (6,), "last.weight": (2, 6)}.items()
+}
+
+
+@pytest.fixture
+def hub(tmp_path):
+    (tmp_path / "hub" / "more").mkdir(parents=True)
+    save_file(WEIGHTS, tmp_path / "hub" / "model.safetensors")
+    return tmp_path / "hub"
+
+
+def rescaled(hub, in_place):
+    output = None if in_place else hub.parent / "deeper" / "out"
+    (hub.parent / "deeper").mkdir()
+    return lipcheck.normalize(hub, target=1, per_layer=True, in_place=in_place, output=output).output
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_files_without_the_weights_stay_and_copies_of_them_follow(hub, in_place):
+    (hub / ".git").mkdir()
+    save_file(WEIGHTS, hub / ".git" / "object")
+    save_file(WEIGHTS | {"last.weight": 1.001 * WEIGHTS["last.weight"]}, hub / "more" / "earlier.safetensors")
+    torch.save({"state": {0: {"exp_avg": torch.ones(6, 8)}}}, hub / "moments.pt")
+    for name in "vocabulary.bin", "more/decoder.onnx", "stats.npz", ".hidden":
+        (hub / name).write_bytes(name.encode())
+    (hub.parent / "licence").write_text("free")
+    (hub / "licence").symlink_to("../licence")
+    before = contents(hub)
+    (hub / "latest").symlink_to("model.safetensors")
+    torch.save({key: each.half() for key, each in WEIGHTS.items()}, hub / "pytorch_model.bin")
+    save_file({f"net.{key}": each for key, each in WEIGHTS.items()}, hub / "more" / "backup")
+    output = rescaled(hub, in_place)
+    assert [path.name for path in before if contents(output).get(path) != before[path]] == [
+        "model.safetensors"
+    ]
+    new = load_file(output / "model.safetensors")
+    assert torch.linalg.matrix_norm(new["a.weight"], 2) <= 1 and (output / "latest").is_symlink()
+    for key, each in new.items():
+        assert torch.allclose(torch.load(output / "pytorch_model.bin")[key].float(), each, atol=1e-3)
+        assert torch.equal(load_file(output / "more" / "backup")[f"net.{key}"], each)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda path: path.write_bytes(b"header" + WEIGHTS["a.weight"].T.half().numpy().tobytes()),
+        lambda path: np.savez_compressed(path, WEIGHTS["last.weight"].numpy()),
+        lambda path: save_file({"first": WEIGHTS["a.weight"]}, path),
+    ],
+    ids=["an export", "an archive", "some of them"],
+)
+def test_a_copy_that_cannot_follow_is_refused(hub, save):
+    save(hub / "more" / "copy.npz")
+    before = contents(hub.parent)
+    with pytest.raises(RewriteError, match=r"more/copy\.npz"):
+        rescaled(hub, False)
+    assert contents(hub.parent) == before

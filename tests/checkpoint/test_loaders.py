@@ -1,13 +1,13 @@
-"""A folder is read as its own loader reads it, and is rewritten without unscaled copies."""
+"""A folder is read as its own loader reads it."""
 
 import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import lipcheck
-from lipcheck.errors import ModelError, RewriteError
+from lipcheck.errors import ModelError
 from tests.checkpoint.helpers import uppers
 
 
@@ -94,22 +94,6 @@ def test_the_parts_of_a_pipeline_all_count(tmp_path, files):
     assert uppers(folder)["head.fc"] == pytest.approx(50, rel=1e-4)
     lipcheck.normalize(folder, target=2, per_layer=True, output=tmp_path / "out")
     assert 1.9 < torch.load(tmp_path / "out/head/pytorch_model.bin")["fc.weight"].max() <= 2
-
-
-def test_a_rewrite_leaves_out_every_copy_and_keeps_the_rest(tmp_path):
-    copies = {"pytorch_model.bin": 49, "onnx/model.onnx": b"weights", "original/all.pth": ("w1.weight", 50)}
-    kept = {
-        "model.safetensors": 50,
-        "value_head.safetensors": ("v.weight", 3),
-        "training_args.bin": b"arguments",
-    }
-    folder, out = folder_of(tmp_path, copies | kept), tmp_path / "out"
-    lipcheck.normalize(folder, target=1, per_layer=True, output=out)
-    assert {path.name for path in out.rglob("*.*")} == kept.keys()
-    assert load_file(out / "model.safetensors")["fc.weight"].max() <= 1
-    with pytest.raises(RewriteError, match=r"pytorch_model\.bin.*-o"):
-        lipcheck.normalize(folder, target=1, per_layer=True, in_place=True)
-    assert load_file(folder / "model.safetensors")["fc.weight"].max() == 50
 
 
 @pytest.mark.parametrize(

@@ -134,15 +134,13 @@ def test_help_is_grouped_by_purpose(cli):
     assert "--max-module" in sections["Options"] and "--within R" in sections["Over which inputs"]
 
 
-def test_normalize_says_when_it_has_flattened_a_model():
+def test_normalize_reports_the_slope_that_is_left():
     """The second layer is steep only in a unit that is almost never on, which a bound cannot know."""
     model = nn.Sequential(nn.Linear(1, 2), nn.ReLU(), nn.Linear(2, 1))
     model[0].load_state_dict({"weight": torch.ones(2, 1), "bias": torch.tensor([0, -1e9])})
     model[2].weight.data = torch.tensor([[1.0, 1e4]])
     flattened = lipcheck.normalize(model, target=2)
     assert flattened.to_dict()["slope"] < 1e-3
-    assert any("finetune" in notice for notice in flattened.notices)
-    assert not any("finetune" in notice for notice in lipcheck.normalize(model[0], target=0.1).notices)
     with pytest.raises(lipcheck.UsageError, match="finetune"):
         lipcheck.normalize(model, target=1, minus_identity=1)
 

@@ -85,3 +85,13 @@ def test_bad_options(options, message):
 def test_a_run_is_not_collapsed_across_a_skip():
     with pytest.raises(LipcheckError, match="each feeding only the next"):
         lipcheck.implicit(seeded(Custom), layer="fc*", collapse=True, data=DATA)
+
+
+def test_a_limit_that_leaves_a_constant_is_refused(tmp_path):
+    with pytest.raises(LipcheckError, match="more than a constant"):
+        lipcheck.implicit(chain(), layer="0", limit=1e-6, data=DATA, steps=2, output=tmp_path / "new.pt")
+    assert not list(tmp_path.iterdir())
+
+
+def test_without_samples_there_is_no_drift():
+    assert lipcheck.implicit(chain(), layer="0").drift is None

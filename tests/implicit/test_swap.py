@@ -298,7 +298,7 @@ def test_until_stops_the_report_and_not_the_model(tmp_path):
 @pytest.mark.slow
 def test_few_iterations_are_another_function_with_a_bound_of_its_own(tmp_path):
     module = with_feedback(lipcheck.implicit(chain(), layer="*").module, 1.0)
-    result = lipcheck.implicit(module, iterations=1, output=tmp_path / "new.onnx")
+    result = lipcheck.implicit(module, iterations=1, holdout=X, output=tmp_path / "new.onnx")
     assert result.iterations == {"0": 1, "2": 1} and result.drift.change > 0.01
     assert result.after.network.upper == lipcheck.estimate(result.output).network.upper
     assert result.after.network.upper != result.before.network.upper

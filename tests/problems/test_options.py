@@ -159,7 +159,7 @@ def test_signatures_spell_out_the_shared_options():
     assert inspect.signature(lipcheck.estimate).parameters.keys() > shared
     assert all(f"{name}:" in lipcheck.estimate.__doc__ + lipcheck.load.__doc__ for name in shared)
     with pytest.raises(TypeError, match="gap"):
-        lipcheck.normalize(linear([1]), target=1, gap=0.1)
+        lipcheck.implicit(linear([1]), gap=0.1)
 
 
 def test_the_device_is_the_cpu_unless_another_is_asked_for(monkeypatch):

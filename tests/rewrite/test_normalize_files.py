@@ -151,12 +151,11 @@ def test_wrong_destinations(flags, message, folder, capsys):
     assert contents(folder) == before
 
 
-def test_weights_alone_are_rescaled_layer_by_layer_and_the_wrapper_stays(folder, capsys):
+def test_weights_alone_are_rescaled_layer_by_layer_and_the_wrapper_stays(folder):
     state = {f"module.{key}": tensor for key, tensor in torch.load("mlp_state.pt").items()}
     optimiser = {"state": {0: {"exp_avg": torch.ones(48, 64)}}, "param_groups": [{"lr": 0.1}]}
     torch.save({"state_dict": state, "optimizer": optimiser, "args": argparse.Namespace(a=1)}, "run.pth.tar")
-    assert run(["normalize", "run.pth.tar", "--target", "1"]) == 0
-    assert "--arch" in capsys.readouterr().err
+    assert run(["normalize", "run.pth.tar", "--target", "1", "--per-layer"]) == 0
     assert run(["check", "run.normalized.pth.tar", "--max-layer", "1"]) == 0
     saved = torch.load("run.normalized.pth.tar", weights_only=False)
     assert saved["args"].a == 1
@@ -237,20 +236,48 @@ def test_the_gate_passes_under_the_same_options(flags, folder, capsys):
     assert run(["check", "mlp.normalized.onnx", "--max-bound", "2", *flags]) == 0
 
 
-def test_a_stale_spectral_norm_is_rescaled_as_it_acts_and_still_loads(folder):
-    direction = torch.tensor([0.0, 1])
-    state = {"weight_orig": torch.tensor([[4.0, 0], [0, 2]]), "weight_u": direction, "weight_v": direction}
-    layer = torch.nn.utils.spectral_norm(torch.nn.Linear(2, 2, bias=False)).eval()
-    layer.load_state_dict(layer.state_dict() | state)
-    torch.save(layer.state_dict(), "a.pt")
-    assert run(["normalize", "a.pt", "--target", "1"]) == 0
-    layer.load_state_dict(torch.load("a.normalized.pt"), strict=True)
-    assert 0.999 < torch.linalg.matrix_norm(layer(torch.eye(2)).double(), 2) <= 1
+@pytest.mark.parametrize(
+    "wrap", [torch.nn.utils.spectral_norm, torch.nn.utils.parametrizations.spectral_norm]
+)
+def test_a_state_dict_under_spectral_norm_is_refused(wrap, folder):
+    torch.save(torch.nn.Sequential(wrap(torch.nn.Linear(2, 2))).state_dict(), "a.pt")
+    before = contents(folder)
+    for options in {"per_layer": True}, {}, {"arch": "chain"}:
+        with pytest.raises(RewriteError, match="training mode would undo"):
+            lipcheck.normalize("a.pt", target=0.5, **options)
+    assert contents(folder) == before
 
 
-def test_a_matrix_that_is_not_taken_for_a_layer_is_pointed_out(folder):
+@pytest.mark.parametrize("per_layer", [False, True])
+def test_a_matrix_without_a_bound_is_not_passed_over(per_layer, folder):
     torch.save({"a.weight": 3 * torch.eye(2), "mixer": 3 * torch.eye(2)}, "a.pt")
-    assert any("mixer" in notice for notice in lipcheck.normalize("a.pt", target=1).notices)
+    with pytest.raises(RewriteError, match="mixer"):
+        lipcheck.normalize("a.pt", target=1, per_layer=per_layer)
+
+
+@pytest.mark.parametrize(
+    ("options", "norms"),
+    [
+        ({"target": 3}, [3, 2, 0.5]),
+        ({"target": 0.5}, [1, 1, 0.5]),
+        ({"target": 9}, [8, 2, 0.5]),
+        ({"target": 64, "exact": True}, [16, 4, 1]),
+    ],
+)
+def test_the_product_of_weights_alone_comes_to_the_target(options, norms, folder):
+    save_file({f"fc{n}.weight": norm * torch.eye(2) for n, norm in enumerate([8, 2, 0.5])}, "a.safetensors")
+    result = lipcheck.normalize("a.safetensors", **options)
+    found = [weight[0, 0].item() for _, weight in sorted(load_file(result.output).items())]
+    assert found == pytest.approx(norms, rel=1e-3) and np.prod(found) <= options["target"]
+    assert not result.per_layer
+
+
+@pytest.mark.parametrize(("file", "target"), [("mlp_state.pt", 1), ("mlp.onnx", 1e-6)])
+def test_a_model_that_may_be_lost_is_not_replaced(file, target, folder):
+    before = contents(folder)
+    with pytest.raises(lipcheck.LipcheckError, match="not replaced"):
+        lipcheck.normalize(file, target=target, in_place=True)
+    assert contents(folder) == before
 
 
 def test_tied_weights_and_metadata_survive(folder):

@@ -97,7 +97,7 @@ class Write:
         self.model = self.layout(self.folder)
 
     def run(self):
-        lipcheck.normalize(self.model, target=1, in_place=self.in_place)
+        lipcheck.normalize(self.model, target=1, per_layer=True, in_place=self.in_place)
 
     def assert_untouched(self):
         assert visible(self.folder) == self.old
@@ -183,7 +183,9 @@ main()
 def test_a_real_signal_between_the_data_and_the_model(number, tmp_path):
     write = Write(external_data, True, tmp_path.resolve() / "models")
     command = [sys.executable, "-c", SIGNALLED, str(int(number)), "normalize", write.model]
-    code = subprocess.run([*command, "--target", "1", "--in-place"], capture_output=True).returncode
+    code = subprocess.run(
+        [*command, "--target", "1", "--per-layer", "--in-place"], capture_output=True
+    ).returncode
     if number == signal.SIGKILL:
         assert code == -number
         write.assert_whole(visible(write.folder))

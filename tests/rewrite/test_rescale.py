@@ -139,7 +139,7 @@ def test_the_function_becomes_a_multiple_of_itself_and_lands_near_the_target(nam
     model = (VECTOR_MODELS | IMAGE_MODELS)[name]()
     result = assert_scaled(model, VECTOR if name in VECTOR_MODELS else IMAGE, target=0.2)
     assert result.after.network.upper > 0.197
-    assert result.drift.error < 1e-5
+    assert result.drift is None
 
 
 def test_a_relu_chain_ends_with_equal_layers_at_or_below_one():
@@ -148,12 +148,6 @@ def test_a_relu_chain_ends_with_equal_layers_at_or_below_one():
     assert all(0.999 < norm <= 1 for norm in spectral_norms(result.module))
     again = lipcheck.normalize(result.module, target=1)
     assert spectral_norms(again.module) == spectral_norms(result.module)
-
-
-def test_a_chain_that_meets_the_target_with_one_large_layer_is_evened_out():
-    result = assert_scaled(nn.Sequential(dense(gain=0.001), nn.ReLU(), dense()), VECTOR)
-    assert result.alpha == pytest.approx(1)
-    assert max(spectral_norms(result.module)) < 1
 
 
 @pytest.mark.parametrize("options", [{"target": 1, "exact": True}, {"target": 0.9}, {"target": 1.1}])
@@ -179,7 +173,7 @@ def test_other_norms_and_ranges(options):
 @pytest.mark.parametrize("squash", [nn.Softmax(1), nn.LogSoftmax(1), nn.Sigmoid(), nn.Tanh()])
 def test_the_logits_of_a_final_squashing_are_scaled(squash):
     model, x = nn.Sequential(dense(), nn.Tanh(), dense(), squash, nn.Flatten()), torch.randn(99, 4).double()
-    result = lipcheck.normalize(model, target=0.5)
+    result = lipcheck.normalize(model, target=0.5, data=x)
     assert result.logits
     assert 0.49 < result.after.network.upper <= 0.5
     assert torch.allclose(outputs(result.module, x), squash(result.alpha * outputs(model[:3], x)), atol=1e-6)
@@ -320,7 +314,7 @@ def test_per_layer_does_not_claim_the_network():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("norm", [1, 2, float("inf")])
 def test_per_layer_meets_the_target_after_rounding(norm, dtype):
-    model = nn.Sequential(*(dense() for _ in range(8))).to(dtype)
+    model = nn.Sequential(*(linear_of(3 * torch.randn(4, 4)) for _ in range(8))).to(dtype)
     for layer in lipcheck.normalize(model, target=0.7, per_layer=True, norm=norm).module:
         assert 0.68 < torch.linalg.matrix_norm(layer.weight.double(), norm) <= 0.7
 

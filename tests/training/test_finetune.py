@@ -1,6 +1,5 @@
 import json
 
-import numpy as np
 import onnx
 import pytest
 import torch
@@ -10,7 +9,6 @@ import lipcheck
 from lipcheck.progress import listen
 from lipcheck.render import render
 from lipcheck.render.finetune import finetuning_document
-from lipcheck.training.evidence import are_class_scores
 from tests.training.zoo import ZOO, Wired, filters, made, residual
 
 slow = pytest.mark.slow
@@ -117,10 +115,42 @@ def test_bad_input_is_named(options, message):
         lipcheck.finetune(nn.Linear(2, 2), target=1e-3, **options)
 
 
-def test_class_scores_are_told_from_large_outputs(samples):
-    x = torch.from_numpy(np.load(samples / "digits_train.npz")["x"])
-    assert are_class_scores(lipcheck.load(samples / "mlp.onnx").to_module()(x))
-    assert not are_class_scores(100 * inputs(10))
+def two_way():
+    """Its outputs have opposite signs and are seldom close, like a classifier's."""
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Tanh(), nn.Linear(2, 2, bias=False))
+    model[0].weight.data = torch.tensor([[5.0, 0], [0, 1]])
+    model[2].weight.data = torch.tensor([[8.0, 1], [-8, 1]])
+    return model
+
+
+@pytest.mark.parametrize(
+    ("softmax", "labels", "keep"),
+    [
+        (False, None, "outputs"),
+        (True, None, "outputs"),
+        (False, "zeros", "outputs"),
+        (False, "own", "decisions"),
+    ],
+)
+def test_decisions_are_kept_only_for_class_labels(softmax, labels, keep):
+    model, x = nn.Sequential(two_way(), *[nn.Softmax(1)] * softmax), inputs(2)
+    y = {None: None, "zeros": torch.zeros(len(x)), "own": model(x).argmax(1)}[labels]
+    assert lipcheck.finetune(model, target=1000, data=(x, y)).keep == keep
+
+
+def test_training_does_not_fall_far_below_its_target():
+    model, x = two_way(), inputs(2)
+    result = lipcheck.finetune(model, target=40, data=x, steps=150)
+    assert 36 < result.after.upper <= 40 and relative_error(result.module, model, x) < 0.15
+
+
+@pytest.mark.parametrize("options", [{"in_place": True}, {"keep": "decisions"}], ids=str)
+def test_a_constant_is_not_written(options, tmp_path):
+    torch.save(slack_model(), path := tmp_path / "m.pt")
+    before = path.read_bytes()
+    with pytest.raises(lipcheck.RewriteError, match="more than a constant"):
+        lipcheck.finetune(path, target=1e-6, data=inputs(2), steps=30, **options)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
 
 
 @slow

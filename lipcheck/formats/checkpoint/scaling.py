@@ -29,7 +29,7 @@ def edits_for(changes: Mapping[str, Change], tensors: Mapping[str, Effective]) -
         if _is_nothing(change):
             continue
         for address, edit in _edits_of(name, tensors.get(name) or not_stored(name), change).items():
-            if not _agree(edits.setdefault(address, edit), edit):
+            if not agree(edits.setdefault(address, edit), edit):
                 raise _shared(name)
     return edits
 
@@ -37,20 +37,26 @@ def edits_for(changes: Mapping[str, Change], tensors: Mapping[str, Effective]) -
 def _edits_of(name: str, tensor: Effective, change: Change) -> Edits:
     if tensor.lever is None or tensor.assign is None:
         raise _parametrized(name)
+    if tensor.power < 0:
+        raise RewriteError(
+            f"'{name}' is under spectral_norm, where one pass in training mode would undo any change. Bake "
+            "it in with torch.nn.utils.remove_spectral_norm or parametrize.remove_parametrizations, and "
+            "save the model again."
+        )
     if isinstance(change, Tensor):
         if tuple(change.shape) != tensor.shape:
             raise RewriteError(f"'{name}' has the shape {tensor.shape}, not {tuple(change.shape)}.")
         return tensor.assign(change.detach().double())
     if not 0 < change < math.inf:
         raise RewriteError(f"'{name}' would be multiplied by {change}. Choose a nearer target.")
-    return {tensor.lever: change**tensor.power}
+    return {tensor.lever: change}
 
 
 def _is_nothing(change: Change) -> bool:
     return not isinstance(change, Tensor) and change == 1
 
 
-def _agree(one: Change, other: Change) -> bool:
+def agree(one: Change, other: Change) -> bool:
     if isinstance(one, Tensor) and isinstance(other, Tensor):
         return one is other or torch.equal(one, other)
     return not (isinstance(one, Tensor) or isinstance(other, Tensor)) and one == other

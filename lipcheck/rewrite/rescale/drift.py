@@ -1,4 +1,7 @@
-"""Runs a model before and after rescaling: how far its outputs moved, and whether they moved as promised."""
+"""Runs a model before and after a rewrite: how far its outputs moved, and whether they moved as promised.
+
+A figure comes from the user's samples. Random inputs serve only to find a reason to refuse.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,8 @@ _ENTRIES_PER_BATCH = 2_000_000
 _MOST_ERROR = 0.01
 """As a share of the outputs' length. Rounding stays far below it, and a factor gone astray does not."""
 _MOST_FLATTENED = 0.5
+_LEAST_RANGE, _LEAST_RANGE_PER_LAYER = 1e-4, 1e-6
+"""An output is flat if its values lie within this share of its size, or within one step of its dtype."""
 _MOST_NEW_TIES = 0.05
 _WATCHED_SAMPLES = 5
 
@@ -34,11 +39,11 @@ class Drift:
     error: float | None
     """|new / alpha - old| / |old| for the outputs or logits that were to be scaled by alpha."""
     agreement: float | None
-    """The share of predictions that are unchanged."""
+    """The share of predictions that are unchanged. As for the accuracies, each model runs in its dtype."""
     accuracy_before: float | None
     accuracy_after: float | None
-    ties: float
-    """The share of predictions that are lost when the new outputs are rounded to the weights' dtype."""
+    ties: float | None
+    """The share of the new model's predictions that rounding to its dtype changes."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +52,10 @@ class _Results:
     scaled: Tensor
 
     def predictions(self) -> Tensor:
-        """The logits break the ties of a saturated output. A single score is class 1 against 0."""
-        scores = self.scaled if self.scaled.shape[1] in (1, self.outputs.shape[1]) else self.outputs
-        if scores.shape[1] == 1:
-            return (scores[:, 0] > 0).long()
-        return scores.where(self.outputs == self.outputs.amax(1, keepdim=True), -math.inf).argmax(1)
+        """A single score is class 1 against 0."""
+        if self.outputs.shape[1] > 1:
+            return self.outputs.argmax(1)
+        return ((self.scaled if self.scaled.shape[1] == 1 else self.outputs)[:, 0] > 0).long()
 
 
 def random_inputs(graph: Graph, boxes: Mapping[Value, Box], seed: int) -> list[Tensor]:
@@ -71,35 +75,72 @@ def random_inputs(graph: Graph, boxes: Mapping[Value, Box], seed: int) -> list[T
 def measure_drift(
     before: Graph, after: Graph, inputs: Sequence[Tensor], labels: Tensor | None, alpha: float | None
 ) -> Drift:
-    """With `alpha`, raises RewriteError unless the function was scaled by just that. May raise ModelError."""
+    """May raise ModelError, as may each function here that runs a graph."""
     old, new = _run(before, inputs), _run(after, inputs)
-    is_vector = len(before.outputs) == 1 and before.outputs[0].size in before.outputs[0].shape
-    has_classes = labels is not None or (is_vector and (old.outputs.shape[1] > 1 or scales_logits(before)))
-    drift = Drift(
+    was, now = (_run_as_stored(graph, inputs).predictions() for graph in (before, after))
+    has_classes = labels is not None or _may_have_classes(before)
+    return Drift(
         samples=len(old.outputs),
         change=_relative_distance(new.outputs, old.outputs),
         error=None if alpha is None else _relative_distance(new.scaled / alpha, old.scaled),
-        agreement=_share(new.predictions() == old.predictions()) if has_classes else None,
-        accuracy_before=None if labels is None else _share(old.predictions() == labels),
-        accuracy_after=None if labels is None else _share(new.predictions() == labels),
-        ties=_ties(new.outputs, _stored_dtype(after)) if has_classes else 0.0,
+        agreement=_share(now == was) if has_classes else None,
+        accuracy_before=None if labels is None else _share(was == labels),
+        accuracy_after=None if labels is None else _share(now == labels),
+        ties=_share(now != new.predictions()) if has_classes else None,
     )
-    if alpha not in (None, 1):
-        _require_promise(drift, old, new, _stored_dtype(after))
-        _require_range(before, after, [x[:_WATCHED_SAMPLES] for x in inputs], _stored_dtype(after))
-    return drift
 
 
-def _require_promise(drift: Drift, old: _Results, new: _Results, dtype: torch.dtype) -> None:
-    if drift.error is not None and not drift.error <= _MOST_ERROR:
+def _may_have_classes(graph: Graph) -> bool:
+    first, *others = graph.outputs
+    return not others and first.size in first.shape and (first.size > 1 or scales_logits(graph))
+
+
+def require_multiple(before: Graph, after: Graph, inputs: Sequence[Tensor], alpha: float) -> None:
+    """Raises RewriteError unless the function was scaled by just alpha, and its dtype can hold that."""
+    old, new, dtype = _run(before, inputs), _run(after, inputs), _stored_dtype(after)
+    if not (error := _relative_distance(new.scaled / alpha, old.scaled)) <= _MOST_ERROR:
         raise RewriteError(
-            f"The rescaled model differs from a multiple of the original by {drift.error:.1%}. Its tensors "
-            "may underflow, or serve a second purpose. Choose a nearer target, save it in a wider dtype, or "
-            "use --per-layer."
+            f"The rescaled model differs from a multiple of the original by {error:.1%}. Its tensors may "
+            "underflow, serve a second purpose, or meet an input that --fix holds. Choose a nearer target, "
+            "save it in a wider dtype, or use `lipcheck finetune`."
         )
-    flattened = _flat(new.outputs, dtype) - _flat(old.outputs, dtype)
-    if flattened > _MOST_FLATTENED or drift.ties - _ties(old.outputs, dtype) > _MOST_NEW_TIES:
-        raise _out_of_range("The differences between the rescaled outputs would underflow", dtype)
+    new_ties = _ties(new.outputs, dtype) - _ties(old.outputs, dtype) if _may_have_classes(before) else 0.0
+    if _is_flattened(old, new, dtype, _LEAST_RANGE) or new_ties > _MOST_NEW_TIES:
+        raise RewriteError(
+            f"The differences between the rescaled outputs would underflow {dtype}, or nearly so, and leave "
+            "little more than a constant. Choose a nearer target, end at the logits with --until, or use "
+            "`lipcheck finetune`."
+        )
+    _require_range(before, after, [x[:_WATCHED_SAMPLES] for x in inputs], dtype)
+
+
+def require_varying(before: Graph, after: Graph, inputs: Sequence[Tensor]) -> None:
+    """Raises RewriteError if outputs that depended on the input would be constants in their dtype."""
+    dtype = _stored_dtype(after)
+    if _is_flattened(_run(before, inputs), _run(after, inputs), dtype, _LEAST_RANGE_PER_LAYER):
+        raise RewriteError(
+            f"In {dtype} the new model would give nearly the same outputs for every input. Choose a higher "
+            "target, or fewer layers with --layer."
+        )
+
+
+def spread_left(old: Tensor, new: Tensor) -> float:
+    """How much the new rows vary about their mean, as a share of the old ones. 1 if those are all alike."""
+    before, after = (torch.dist(rows.double(), rows.double().mean(0)).item() for rows in (old, new))
+    return after / before if (old != old[0]).any() else 1.0
+
+
+def _is_flattened(old: _Results, new: _Results, dtype: torch.dtype, least_range: float) -> bool:
+    """Whether most outputs that varied do not, as behind a softmax of tiny logits."""
+    limits = torch.finfo(dtype)
+
+    def ranges(outputs: Tensor) -> Tensor:
+        least, most = outputs.aminmax(dim=0)
+        return (most - least) / most.abs().clamp(min=limits.tiny)
+
+    before, after, floor = ranges(old.outputs), ranges(new.outputs), max(least_range, limits.eps)
+    varied = before > 2 * floor
+    return bool(varied.any()) and _share(after[varied] <= floor) > _MOST_FLATTENED
 
 
 def _require_range(before: Graph, after: Graph, inputs: Sequence[Tensor], dtype: torch.dtype) -> None:
@@ -137,6 +178,13 @@ def _run(graph: Graph, inputs: Sequence[Tensor]) -> _Results:
     return _Results(*rows.tensor_split([sum(value.size for value in graph.outputs)], 1))
 
 
+def _run_as_stored(graph: Graph, inputs: Sequence[Tensor]) -> _Results:
+    """A 16-bit model runs in float32 here, and only its results are rounded."""
+    dtype = _stored_dtype(graph)
+    results = _run(graph, [x.to(torch.promote_types(dtype, torch.float32)) for x in inputs])
+    return _Results(results.outputs.to(dtype), results.scaled.to(dtype))
+
+
 def _stored_dtype(graph: Graph) -> torch.dtype:
     dtypes = [weight.tensor.dtype for node in graph.nodes if (weight := weight_of(node.op))]
     floats = (dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1)
@@ -145,11 +193,6 @@ def _stored_dtype(graph: Graph) -> torch.dtype:
 
 def _ties(outputs: Tensor, dtype: torch.dtype) -> float:
     return _share(outputs.to(dtype).argmax(1) != outputs.argmax(1))
-
-
-def _flat(outputs: Tensor, dtype: torch.dtype) -> float:
-    """The share of outputs that round to one number for every sample, as a softmax of tiny logits does."""
-    return _share((outputs.to(dtype) == outputs[0].to(dtype)).all(0))
 
 
 def _relative_distance(new: Tensor, old: Tensor) -> float:

@@ -21,6 +21,7 @@ from lipcheck.rewrite.rescale.homogeneity import (
 _LN2 = math.log(2)
 _LARGEST_LOG = 700
 _ROUNDING = 1e-9
+_WITH_WEIGHTS = ("linear", "recurrent", "implicit")
 
 
 @dataclass(frozen=True)
@@ -36,17 +37,25 @@ class Plan:
 def constraints_for(whole: Graph, part: Graph) -> ScaleConstraints:
     """The least disturbing equations that let the part's outputs be scaled. Raises RewriteError."""
     ends = scaled_values(part)
-    for constraints in _candidates(whole, part):
-        if constraints.alpha:
+    for constraints, fed in _candidates(whole, part):
+        if constraints.alpha and not fed:
             return constraints
+    if constraints.alpha:
+        raise RewriteError(
+            f"'{fed[0]}' lies past --until, and would be given rescaled values that no later layer can undo. "
+            "`lipcheck finetune` keeps those values."
+        )
     raise RewriteError(
         f"No rescaling of the stored tensors scales this model's output: {obstacle_to_scaling(part, ends)}. "
         "Use --until to stop earlier, or --per-layer, which changes the function."
     )
 
 
-def _candidates(whole: Graph, part: Graph) -> Iterator[ScaleConstraints]:
-    """A model that goes on past the part keeps its outputs if it can, and else those of its other heads."""
+def _candidates(whole: Graph, part: Graph) -> Iterator[tuple[ScaleConstraints, list[str]]]:
+    """A model that goes on past the part keeps its outputs if it can, and else those of its other heads.
+
+    Each comes with the layers past the part that would then see other inputs.
+    """
     ends = scaled_values(part)
     later = set(ends)
     for node in whole.nodes:
@@ -58,10 +67,11 @@ def _candidates(whole: Graph, part: Graph) -> Iterator[ScaleConstraints]:
     others = [
         value for value in (*whole.outputs, *(v for n in dropped for v in n.inputs)) if value not in later
     ]
+    fed = [node.name for node in whole.nodes if node in dropped and node.op.kind in _WITH_WEIGHTS]
     for scales in (False, True):
         if set(part.outputs).isdisjoint(whole.outputs):
-            yield ScaleConstraints(whole, ends, whole.outputs, (), scales=scales)
-        yield ScaleConstraints(rest, ends, others, [node.op for node in dropped], scales=scales)
+            yield ScaleConstraints(whole, ends, whole.outputs, (), scales=scales), []
+        yield ScaleConstraints(rest, ends, others, [node.op for node in dropped], scales=scales), fed
 
 
 class Equalization:

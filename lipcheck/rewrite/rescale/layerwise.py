@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from lipcheck.errors import RewriteError
-from lipcheck.formats.checkpoint.store import some
 from lipcheck.formats.model import Model
 from lipcheck.graph import Const, Graph, Node
 from lipcheck.ops import Affine
 from lipcheck.ops.assembly import constants_of
+from lipcheck.ops.inner import inner_layers
 from lipcheck.report import Report
 from lipcheck.rewrite.rescale.trial import Goal, Outcome, Trial
 
@@ -22,10 +22,7 @@ _MOST_ALLOWANCE = 0.01
 
 def rescale_layers(original: Trial, goal: Goal, chosen: Collection[str]) -> Outcome:
     """`chosen` names layers of kind `linear`. A shared tensor takes the least of their factors."""
-    sources = _sources(original.model)
-    unplaced = [each.name for each in original.report.layers if each.name in chosen and each.op == "unknown"]
-    if len(unplaced) < len(chosen):
-        chosen = set(chosen).difference(unplaced)
+    sources = sources_of(original.model)
     _require_bounds(original.report, chosen)
     norms = _norms(original.report, chosen)
     pending = {name: norm for name, norm in norms.items() if norm > goal.target or (goal.exact and norm)}
@@ -34,13 +31,14 @@ def rescale_layers(original: Trial, goal: Goal, chosen: Collection[str]) -> Outc
     for least in goal.margins():
         # Each trial rewrites the whole checkpoint, so the next one allows for the worst rounding seen.
         margin = max(least, min(_LIFTS_ALLOWED * lift, _MOST_ALLOWANCE))
-        factors |= _corrected(factors, pending, sources, goal.target * math.exp(-margin))
+        aim = goal.target * math.exp(-margin)
+        factors = with_factors(factors, {name: aim / norm for name, norm in pending.items()}, sources)
         trial = goal.attempt(factors)
         pending = {name: norm for name, norm in _norms(trial.report, chosen).items() if norm > goal.target}
         if not pending:
             break
         lift = margin + math.log(max(pending.values()) / goal.target)
-    return Outcome(trial, notices=(*_notices(original, trial, chosen), *_left_alone(unplaced)))
+    return Outcome(trial, notices=_tied(original, trial, chosen))
 
 
 def _require_bounds(report: Report, chosen: Collection[str]) -> None:
@@ -48,16 +46,8 @@ def _require_bounds(report: Report, chosen: Collection[str]) -> None:
         if layer.name in chosen and layer.upper is None:
             raise RewriteError(
                 f"'{layer.name}' has no bound, so no factor brings it to the target. `lipcheck estimate` "
-                "says why. Choose the other layers with --layer."
+                "says why. Give the model's code with --arch, or choose the other layers with --layer."
             )
-
-
-def _left_alone(names: Sequence[str]) -> Iterator[str]:
-    if names:
-        yield (
-            f"Not rescaled, as the file does not tell how the model uses them: {some(names)}. "
-            "`lipcheck check --max-layer` leaves them unproved. Give the model's code with --arch."
-        )
 
 
 def _norms(report: Report, chosen: Collection[str]) -> dict[str, float]:
@@ -65,28 +55,27 @@ def _norms(report: Report, chosen: Collection[str]) -> dict[str, float]:
     return {layer.name: math.inf if layer.upper is None else layer.upper for layer in layers}
 
 
-def _corrected(
-    factors: Mapping[str, float],
-    norms: Mapping[str, float],
-    sources: Mapping[str, tuple[str, ...]],
-    aim: float,
+def with_factors(
+    factors: Mapping[str, float], by_layer: Mapping[str, float], sources: Mapping[str, tuple[str, ...]]
 ) -> dict[str, float]:
+    """The stored tensors' factors, once the output of each named layer is also multiplied by its own."""
     corrected: dict[str, float] = {}
-    for name, norm in norms.items():
-        if not sources[name]:
+    for name, factor in by_layer.items():
+        if not sources.get(name):
             raise RewriteError(
                 f"The weight of '{name}' is computed, and no stored tensor scales it. "
                 "Store it as a plain weight, or choose the other layers with --layer."
             )
         for source in sources[name]:
-            corrected[source] = min(corrected.get(source, math.inf), factors.get(source, 1.0) * aim / norm)
-    return corrected
+            corrected[source] = min(corrected.get(source, math.inf), factors.get(source, 1.0) * factor)
+    return {**factors, **corrected}
 
 
-def _sources(model: Model) -> dict[str, tuple[str, ...]]:
+def sources_of(model: Model) -> dict[str, tuple[str, ...]]:
     """For each layer, the stored tensors that scale its output; none if its weight is not stored."""
     graph = model.graph
-    sources = {layer.name: layer.sources for layer in (graph.unplaced if graph else model.layers)}
+    stored = (*graph.unplaced, *inner_layers(graph)) if graph else model.layers
+    sources = {layer.name: layer.sources for layer in stored}
     if graph is None:
         return sources
     parts = {node: _weight_and_bias(graph, node) for node in graph.nodes if node.op.kind == "linear"}
@@ -108,9 +97,7 @@ def _weight_and_bias(graph: Graph, node: Node) -> tuple[str | None, str | None]:
     return weight.source, bias.source if bias else None
 
 
-def _notices(original: Trial, trial: Trial, chosen: Collection[str]) -> tuple[str, ...]:
-    if not trial.factors:
-        return ("Every layer already meets the target, so none has changed. --exact scales them up to it.",)
+def _tied(original: Trial, trial: Trial, chosen: Collection[str]) -> tuple[str, ...]:
     before = {layer.name: layer.upper for layer in original.report.layers}
     tied = [
         layer.name

@@ -19,28 +19,29 @@ _COARSE_ROUNDING = 1e-5
 """Between the relative rounding of float32 and that of float16."""
 _TIGHT_MARGIN = 3e-3
 """Tuning follows the rounding of the weights and of the machine, and each trial of it is slow."""
+_BRANCHING_MARGIN = 8e-3
+"""A gate's branching ends the sooner, the more room its limit leaves."""
 _SHORTFALL = 0.01
 """A bound that lands further below the target than this gets one more trial."""
 
 
-def rescale_network(original: Trial, goal: Goal, *, tight: bool, plain_units: bool) -> Outcome:
-    """A target of 1 in plain units also holds each layer of a chain at 1, unless it is exact or `tight`."""
-    whole, part, before = original.model.graph, original.graph, original.report
+def rescale_network(
+    original: Trial, goal: Goal, *, plain_units: bool, free: tuple[Graph, Graph] | None = None
+) -> Outcome:
+    """A target of 1 in plain units also holds each layer of a chain at 1, unless it is exact or tight.
+
+    `free` is the whole graph and its part without --fix, which show the layers that only held inputs feed.
+    """
+    (whole, part), before = free or (original.model.graph, original.graph), original.report
     assert whole and part
     _require_bound(before)
-    room = math.log(goal.target) - _log_upper(before)
-    wants_change = not _meets(before, goal.target) or (goal.exact and room < math.inf)
-    try:
-        equalization = _equalization(whole, part, before)
-    except RewriteError:
-        if wants_change:
-            raise
-        return _unchanged(goal)
+    room, tight = math.log(goal.target) - _log_upper(before), before.options["tight"]
+    if room == math.inf:
+        return Outcome(goal.attempt({}), 1.0)
+    equalization = _equalization(whole, part, before)
     holds_layers = goal.target == 1 and plain_units and equalization.is_chain and not (tight or goal.exact)
-    ceiling = 1.0 if holds_layers else math.inf
-    if not wants_change and (_largest_layer(before) <= ceiling or room == math.inf):
-        return _unchanged(goal)
-    return _search(original, goal, equalization, room, ceiling, _TIGHT_MARGIN if tight else 0.0)
+    margin = _BRANCHING_MARGIN if before.options["gap"] else _TIGHT_MARGIN if tight else 0.0
+    return _search(original, goal, equalization, room, 1.0 if holds_layers else math.inf, margin)
 
 
 def _search(
@@ -78,11 +79,6 @@ def _equalization(whole: Graph, part: Graph, report: Report) -> Equalization:
     logs = {layer.name: layer.log10_upper for layer in report.layers}
     log_norms = {node: log * _LN10 for node in part.nodes if (log := logs.get(node.name)) is not None}
     return Equalization(constraints_for(whole, part), log_norms)
-
-
-def _unchanged(goal: Goal) -> Outcome:
-    notice = "The model already meets the target, so its weights are unchanged. --exact scales them up to it."
-    return Outcome(goal.attempt({}), 1.0, (notice,))
 
 
 def _require_bound(report: Report) -> None:

@@ -1,0 +1,92 @@
+"""What `normalize` and `finetune` share: each proves a target as `check` does, before and after its work."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import wraps
+
+from lipcheck import deadline
+from lipcheck.api.decision import decide
+from lipcheck.api.measure import Measurement, measure
+from lipcheck.api.options import Arguments, Result, SearchOptions, takes
+from lipcheck.api.problem import problem_of
+from lipcheck.api.settings import Settings
+from lipcheck.formats import load_model
+from lipcheck.formats.checkpoint.scaling import scaled_module
+from lipcheck.formats.model import Model
+from lipcheck.gate import Limits
+from lipcheck.report import IN_TRAINING
+from lipcheck.search.branching.assess import FEW_INPUTS
+
+_GAP = 0.05
+_TUNING_SHARE = 0.25
+"""Of a timeout. `check` must prove the same again, and spends the rest of its time on other searches."""
+
+
+def takes_options_of_check(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """As `takes`, but `timeout` is for each proof: a failed first one would leave none for the remedy."""
+    signature = inspect.signature(takes(SearchOptions)(function))
+
+    @wraps(function)
+    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        signature.bind(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    checked.__signature__ = signature  # type: ignore[attr-defined]
+    return checked
+
+
+def in_eval_mode(model: Model) -> Model:
+    """A module that acts differently in training mode is copied, as the target is met in eval mode alone."""
+    if IN_TRAINING not in model.assumptions:
+        return model
+    return load_model(scaled_module(model.to_module(), {}).eval(), model.request)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    measured: Measurement
+    passed: bool
+
+
+def bound_of(model: Model, settings: Settings, *, tight: bool, observe: bool = False) -> Measurement:
+    """Without branching, and with no limit at which to stop."""
+    with deadline.within(settings.timeout and settings.timeout * (_TUNING_SHARE if tight else 1)):
+        return measure(model, replace(settings, tight=tight, gap=None, gains=False), observe=observe)
+
+
+def checked(model: Model, settings: Settings, limits: Limits, first: Measurement | None = None) -> Verdict:
+    """`check` with these settings."""
+    with deadline.within(settings.timeout):
+        measured, report = decide(model, settings, limits, None, first=first)
+    return Verdict(_uninterrupted(measured), report.passed)
+
+
+def checked_hard(model: Model, settings: Settings, limits: Limits, first: Measurement) -> Verdict:
+    """`check`, and then `check --tight` if that may still pass. `first` is the default bound, observed."""
+    verdict = checked(model, first.settings, limits, first)
+    network = verdict.measured.report.network
+    if verdict.passed or limits.max_bound is None or network.status != "certified":
+        return verdict
+    if (network.lower or 0.0) > limits.max_bound:
+        return verdict
+    return checked(model, replace(settings, tight=True), limits)
+
+
+def branched_bound(model: Model, settings: Settings, known: Measurement, excess: float) -> Measurement | None:
+    """A bound by branching, where the known one is over `excess` times the slope and branching is quick."""
+    network, box = known.report.network, problem_of(model, settings).box
+    is_loose = network.upper is not None and 0 < excess * (network.lower or 0.0) < network.upper
+    if settings.any_size or not (is_loose and box.is_finite and (box.hi > box.lo).sum() <= FEW_INPUTS):
+        return None
+    with deadline.within(settings.timeout):
+        return _uninterrupted(measure(model, replace(settings, tight=True, gap=_GAP, gains=False)))
+
+
+def _uninterrupted(measured: Measurement) -> Measurement:
+    """Branching ends quietly at Ctrl-C, and a remedy must not go on to write."""
+    if measured.findings.interrupted:
+        raise KeyboardInterrupt
+    return measured
