@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import wraps
+from functools import partial, wraps
+from typing import Any
 
 from lipcheck import deadline
 from lipcheck.api.decision import decide
@@ -27,15 +28,15 @@ _TUNING_SHARE = 0.25
 
 def takes_options_of_check(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """As `takes`, but `timeout` is for each proof: a failed first one would leave none for the remedy."""
-    signature = inspect.signature(takes(SearchOptions)(function))
 
     @wraps(function)
-    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        signature.bind(*args, **kwargs)
-        return function(*args, **kwargs)
+    def call(*args: Any, timeout: float | None = None, **kwargs: Any) -> Result:
+        # Bound here, it is out of the sight of `takes`, which would start one clock for the whole run.
+        timed = wraps(function)(partial(function, timeout=timeout))
+        return takes(SearchOptions)(timed)(*args, **kwargs)
 
-    checked.__signature__ = signature  # type: ignore[attr-defined]
-    return checked
+    call.__signature__ = inspect.signature(takes(SearchOptions)(function))  # type: ignore[attr-defined]
+    return call
 
 
 def in_eval_mode(model: Model) -> Model:

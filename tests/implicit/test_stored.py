@@ -53,7 +53,7 @@ def test_the_graph_form_is_found_in_a_checkpoint_and_in_safetensors(expected, tm
     for path in tmp_path / "run.pt", tmp_path / "m.safetensors":
         assert_close(reopened(path)(expected["x"]), expected["graph_v1"], atol=1e-4, rtol=0)
         with pytest.raises(LipcheckError, match="bare state dict"):
-            lipcheck.normalize(path, target=1e-3, per_layer=True)
+            lipcheck.normalize(path, target=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -7,22 +7,20 @@ from torch import nn
 import lipcheck
 from lipcheck.api import remedy
 from lipcheck.errors import RewriteError
-from tests.models import Lambda, linear_of
+from tests.models import Lambda, linear_of, random_mlp
 
 REMEDIES = pytest.mark.parametrize("command", [lipcheck.normalize, lipcheck.finetune])
 BOX = {"input_range": (-1, 1)}
 
 
-def cancelling(gain=30.0):
-    """The slope is 1, and only branching sees that the other two units cancel."""
-    return nn.Sequential(
-        linear_of([[1.0], [gain], [gain]], [2.0, 0, 0]), nn.ReLU(), linear_of([[1.0, 1, -1]])
-    )
+def cancelling():
+    """The slope is 1. Only branching sees that a steep unit, fed by two that cancel, is never on."""
+    first, second = linear_of([[1.0]] * 3, [2.0, 0, 0]), linear_of([[1.0, 0, 0], [0, 1, -1]], [0.0, -0.1])
+    return nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), linear_of([[1.0, 100]]))
 
 
 def uneven():
-    """The slope is 3, which takes `tight` to prove."""
-    return nn.Sequential(linear_of([[3.0, 0], [0, 1]]), nn.Tanh(), linear_of([[1.0, 0], [0, 3]]))
+    return nn.Sequential(linear_of([[3.0, 1], [0, 1]]), nn.Tanh(), linear_of([[1.0, 0], [-2, 3]]))
 
 
 def are_equal(one, other):
@@ -32,13 +30,22 @@ def are_equal(one, other):
 @REMEDIES
 @pytest.mark.parametrize(
     ("make", "target", "options", "needs_tight"),
-    [(cancelling, 1.1, BOX, True), (uneven, 3.02, {}, True), (uneven, 10, {}, False)],
+    [(cancelling, 1.1, BOX, True), (uneven, 20, {}, False)],
 )
 def test_what_check_proves_is_left_alone(command, make, target, options, needs_tight):
     assert lipcheck.check(make(), max_bound=target, **options).passed != needs_tight
     result = command(make(), target=target, **options)
     assert not result.changed and are_equal(result.module, make())
     assert result.to_dict()["needs_tight"] is needs_tight
+
+
+@REMEDIES
+def test_what_tuning_proves_everywhere_is_left_alone(command):
+    torch.manual_seed(0)
+    model = random_mlp(3, 4, 4, 2)
+    default, tight = (lipcheck.estimate(model, tight=each).network.upper for each in (False, True))
+    result = command(model, target=(default + tight) / 2)
+    assert result.needs_tight and are_equal(result.module, model)
 
 
 def test_a_large_layer_is_no_reason_to_change_a_network_that_passes():

@@ -209,7 +209,8 @@ def test_shards_are_rescaled_and_embeddings_are_not(given, folder):
     files = json.loads(index.read_text())["weight_map"]
     saved = {name: load_file(index.with_name(file))[name] for name, file in files.items()}
     assert torch.equal(saved.pop("embed_tokens.weight"), tensors["embed_tokens.weight"])
-    assert all(0.97 < weight.double().abs().sum(1).max() <= 1 for weight in saved.values())
+    either_way = (max(torch.linalg.matrix_norm(w.double(), p) for p in (1, np.inf)) for w in saved.values())
+    assert all(0.97 < norm <= 1 for norm in either_way)
     assert len(list(index.parent.glob("*.safetensors"))) == (2 if output.is_dir() else 4)
 
 

@@ -200,7 +200,7 @@ def test_a_real_signal_between_the_data_and_the_model(number, tmp_path):
 def test_the_output_cannot_replace_the_data_of_its_model(tmp_path):
     model = external_data(tmp_path)
     before = visible(tmp_path)
-    with pytest.raises(UsageError, match="is not replaced"):
+    with pytest.raises(UsageError, match="belongs to the model"):
         lipcheck.normalize(model, target=1, output=tmp_path / "model.onnx.data")
     assert visible(tmp_path) == before
 

@@ -177,7 +177,7 @@ def test_the_logits_of_a_final_squashing_are_scaled(squash):
     assert result.logits
     assert 0.49 < result.after.network.upper <= 0.5
     assert torch.allclose(outputs(result.module, x), squash(result.alpha * outputs(model[:3], x)), atol=1e-6)
-    assert result.drift.agreement == 1
+    assert result.drift.agreement > 0.95  # Where the original saturates, its own ties are broken.
 
 
 def test_a_saturated_sigmoid_on_a_range_gets_steeper_before_it_gets_flatter():

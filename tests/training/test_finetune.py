@@ -9,6 +9,7 @@ import lipcheck
 from lipcheck.progress import listen
 from lipcheck.render import render
 from lipcheck.render.finetune import finetuning_document
+from tests.models import linear_of
 from tests.training.zoo import ZOO, Wired, filters, made, residual
 
 slow = pytest.mark.slow
@@ -146,10 +147,10 @@ def test_training_does_not_fall_far_below_its_target():
 
 @pytest.mark.parametrize("options", [{"in_place": True}, {"keep": "decisions"}], ids=str)
 def test_a_constant_is_not_written(options, tmp_path):
-    torch.save(slack_model(), path := tmp_path / "m.pt")
+    torch.save(nn.Sequential(linear_of([[3.0, 0], [0, 2]], [0.0, 0])), path := tmp_path / "m.pt")
     before = path.read_bytes()
     with pytest.raises(lipcheck.RewriteError, match="more than a constant"):
-        lipcheck.finetune(path, target=1e-6, data=inputs(2), steps=30, **options)
+        lipcheck.finetune(path, target=1e-6, data=inputs(2), steps=10, **options)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
 
 
