@@ -30,9 +30,10 @@ def takes_options_of_check(function: Callable[Arguments, Result]) -> Callable[Ar
     """As `takes`, but `timeout` is for each proof: a failed first one would leave none for the remedy."""
 
     @wraps(function)
-    def call(*args: Any, timeout: float | None = None, **kwargs: Any) -> Result:
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         # Bound here, it is out of the sight of `takes`, which would start one clock for the whole run.
-        timed = wraps(function)(partial(function, timeout=timeout))
+        own: dict[str, Any] = {"timeout": kwargs.pop("timeout", None)}
+        timed = wraps(function)(partial(function, **own))
         return takes(SearchOptions)(timed)(*args, **kwargs)
 
     call.__signature__ = inspect.signature(takes(SearchOptions)(function))  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""What `--fix` and `--module` hide of a model. A rewrite still has to suit it."""
+"""What `--fix`, `--until` and `--module` hide of a model. A rewrite still has to suit it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from lipcheck.errors import LipcheckError, RewriteError
 from lipcheck.formats import load_model
 from lipcheck.formats.model import Model
-from lipcheck.graph import Graph
+from lipcheck.graph import Graph, Node
 from lipcheck.ops.assembly import constants_of
 
 _SHIFT = 0.75
@@ -41,23 +41,33 @@ def at_other_held_values(old: Model, new: Model, until: str | None) -> Iterator[
             yield before[1], after[1]
 
 
+def used_outside(model: Model, part: Graph) -> dict[str, str]:
+    """The stored tensors that layers outside the measured part use, each with one such layer."""
+    again = _read_again(model, None, module=None, input_range=None) if model.request.module else None
+    whole = again[0] if again else model.graph or part
+    inside = {_layer_of(node) for node in part.nodes}
+    tables = {
+        source: each.name for each in whole.unplaced if each.kind == "embedding" for source in each.sources
+    }
+    return tables | {
+        const.source: node.name
+        for node in whole.nodes
+        if _layer_of(node) not in inside
+        for _, const in constants_of(node.op)
+        if const.source
+    }
+
+
+def _layer_of(node: Node) -> str:
+    """All the calls of a module count as one layer."""
+    return node.name.partition("#")[0]
+
+
 def require_own_tensors(model: Model, changed: Collection[str]) -> None:
     """With `--module`, raises RewriteError if a layer outside that part uses a tensor that is to change."""
-    whole = _read_again(model, None, module=None, input_range=None) if model.request.module else None
-    if not (whole and model.graph):
-        return
-    inside = {name for name, _ in _uses(model.graph)}
-    for name, source in _uses(whole[0]):
-        if source in changed and name not in inside:
-            raise RewriteError(
-                f"'{name}' lies outside --module {model.request.module}, and would change with it, as they "
-                f"share '{source}'. Give each its own copy, or leave out --module."
-            )
-
-
-def _uses(graph: Graph) -> Iterator[tuple[str, str | None]]:
-    """Each layer with each of its stored tensors. All the calls of a module count as one layer."""
-    for node in graph.nodes:
-        yield from ((node.name.partition("#")[0], const.source) for _, const in constants_of(node.op))
-    for layer in graph.unplaced:
-        yield from ((layer.name.partition("#")[0], source) for source in layer.sources)
+    outside = used_outside(model, model.graph) if model.request.module and model.graph else {}
+    if shared := sorted(outside.keys() & changed):
+        raise RewriteError(
+            f"'{outside[shared[0]]}' lies outside --module {model.request.module}, and would change with it, "
+            f"as they share '{shared[0]}'. Give each its own copy, or leave out --module."
+        )

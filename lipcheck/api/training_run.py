@@ -13,7 +13,7 @@ from lipcheck.api.problem import graph_of, problem_of
 from lipcheck.api.remedy import bound_of, checked_hard
 from lipcheck.api.settings import Settings
 from lipcheck.api.storage import Storage
-from lipcheck.api.surroundings import require_own_tensors
+from lipcheck.api.surroundings import used_outside
 from lipcheck.api.training_task import Task
 from lipcheck.errors import RewriteError
 from lipcheck.formats.checkpoint.store import some
@@ -114,17 +114,18 @@ class Run:
             return graph_of(self.place.store(values), self.settings)
 
         self.place.store({})  # A format that cannot be written says so here, and not once for each probe.
-        layout = find_layout(self.graph, trainable_names(self.graph), self.model.stored, read_back)
-        require_own_tensors(self.model, layout.stored)
+        outside = used_outside(self.model, self.graph)  # No error that is measured would show their change.
+        names = [name for name in trainable_names(self.graph) if name not in outside]
+        layout = find_layout(self.graph, names, self.model.stored, read_back)
         untrained, count = untrained_layers(self.graph, layout)
         if len(untrained) == count:
             raise RewriteError(
-                "No dense or convolution layer of the model has a stored float weight that can be written "
-                "back, so there is nothing to train. Save plain weights: bake in any spectral_norm."
+                "No dense or convolution layer has a stored float weight of its own that can be rewritten, "
+                "so there is nothing to train. Save plain, untied weights, with any spectral_norm baked in."
             )
         if untrained:
             self.notices.append(
                 f"The weights of {some(untrained)} were not trained: only those that dense and convolution "
-                "layers take straight from stored float tensors are."
+                "layers take straight from stored float tensors of their own are."
             )
         return layout

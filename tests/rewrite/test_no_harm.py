@@ -138,5 +138,5 @@ def test_a_part_does_not_change_a_weight_that_it_shares_with_the_rest(command):
     model = nn.Sequential(linear_of([[3.0]]), nn.Tanh(), linear_of([[3.0]]))
     model[2].weight = model[0].weight
     for part in "02":
-        with pytest.raises(RewriteError, match="outside --module"):
+        with pytest.raises(RewriteError, match=r"outside --module|untied"):
             command(model, target=2, module=part, **BOX)

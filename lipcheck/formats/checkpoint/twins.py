@@ -69,7 +69,7 @@ def _are_same(one: Tensor, other: Tensor) -> bool:
 def carried_over(matches: Matches, edits: Edits) -> Edits | None:
     """The model's edits for the other file's tensors. None if it would take only some of them."""
     carried: dict[Hashable, Change] = {}
-    covered = set()
+    covered: set[Hashable] = set()
     for theirs, same in matches.items():
         changes = [_as_seen_by(theirs, ours, edits.get(ours.address, 1.0)) for ours in same]
         if not all(agree(changes[0], each) for each in changes):
