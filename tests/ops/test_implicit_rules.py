@@ -71,7 +71,7 @@ def test_no_contraction_is_not_proved_well_posed(cell):
     report = lipcheck.estimate(model)
     assert report.network.status == "unsupported"
     assert "not proved well-posed" in report.network.reasons[0]
-    assert [layer.name for layer in report.layers] == ["0", "1", "2"]
+    assert [layer.name for layer in report.layers if not layer.inside] == ["0", "1", "2"]
 
 
 def test_a_nilpotent_layer_still_shows_its_slope():
@@ -189,5 +189,6 @@ def test_a_network_of_all_four_loads_without_trust(tmp_path):
     ]
     torch.save(nn.Sequential(*layers), tmp_path / "model.pt")
     report = lipcheck.estimate(tmp_path / "model.pt")
-    assert [layer.op for layer in report.layers] == ["equilibrium", "neural_ode", "convex_qp"]
+    steps = [layer.op for layer in report.layers if not layer.inside]
+    assert steps == ["equilibrium", "neural_ode", "convex_qp"]
     assert 0 < report.network.lower <= report.network.upper < math.inf

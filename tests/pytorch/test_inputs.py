@@ -228,7 +228,7 @@ def with_context(x, part):
     [
         (with_context, lambda part, x, _: x + part.context, "besides its arguments"),
         (lambda x, f: f(x, 1.0) + f.kept, lambda f, x, _: setattr(f, "kept", 9 * x) or x + 0, "besides what"),
-        (lambda x, f: f(x, 1.0 if x.sum() < 1e6 else 9.0), lambda _, x, gain: gain * x, "given a number"),
+        (lambda x, f: f(x, 1.0 if x.sum() < 1e6 else 9.0), lambda _, x, gain: gain * x, "settings and masks"),
     ],
 )
 def test_a_part_that_cannot_be_covered_is_refused(call, step, reason):
