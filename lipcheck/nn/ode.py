@@ -149,10 +149,13 @@ class _Solve:
         )
         # This call is on the tape, in case f caches what it computes from its weights.
         self.first_rate = self.last_rate = field(0.0, state).detach()
+        if not self.first_rate.isfinite().all():
+            raise ConvergenceError("NeuralODE met NaN or infinity. Check its input and weights.")
         with torch.no_grad(), self._explained("integrate to"):
             # A short move, as f may be defined only near the state.
-            move = state / 64 + self.first_rate * self.t1 / 64
-            self.samples = count_samples(partial(self._field, 0.0), state, self.first_rate, move)
+            parts = [state, self.first_rate, state / 64 + self.first_rate * (self.t1 / 64)]
+            parts = [each[:, None] if each.ndim == 1 else each for each in parts]
+            self.samples = count_samples(partial(self._field, 0.0), *parts)
             state = state.reshape(self.samples, -1)
             control = StateControl(self.tol, abs(self.t1), state, self._reach(state))
             stepper = Stepper(control, self.spacing, _FIRST_STEP * abs(self.t1))
@@ -169,7 +172,9 @@ class _Solve:
         for place in range(int(1 / self.resolution) + 1 if at_zero.any() else 0):
             rate = self._field(place * self.resolution * self.t1, rows)
             reach = reach.maximum(rate.abs().amax(1, keepdim=True).nan_to_num(0.0, 0.0))
-        return reach * at_zero * self.spacing
+        # One that nothing drives can only move if f mixes it with the others, so it takes its size from them.
+        reach = reach * self.spacing
+        return at_zero * torch.where(reach > 0, reach, reach.max().maximum(rows.abs().max()))
 
     def pull(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
         """Integrate a' = -a df/dz, and -a df/dp for each tensor p that f reads, from t1 back to 0."""
@@ -180,7 +185,9 @@ class _Solve:
         if not 0 < scale < math.inf:
             return [scale.expand(each.shape).to(each) for each in (x, *reads)]
         adjoint = torch.cat([gradient.flatten() / scale, gradient.new_zeros(sum(sizes[1:]))])
-        control = AdjointControl(self.tol, self.spacing, (self.samples, x.numel() // self.samples), sizes[1:])
+        control = AdjointControl(
+            self.tol, self.spacing, gradient.reshape(self.samples, -1) / scale, sizes[1:]
+        )
         stepper = Stepper(control, self.spacing, abs(self.t1), 5 * MAX_STEPS)
         with as_they_were(self.attributes), self.autocast, self._explained("differentiate from"):
             self._require_same_field(state)

@@ -77,6 +77,27 @@ def test_a_state_that_decays_or_grows_by_many_orders(rate):
     assert worst(end, torch.tensor([1e-8 * math.exp(rate)]).double()) < 1e-3
 
 
+def test_a_vector_of_numbers_that_do_not_meet():
+    rates = torch.zeros(5000).index_fill_(0, torch.tensor(0), 15)
+    assert NeuralODE(lambda z: rates * z, tol=1e-5)(torch.ones(5000))[0] == pytest.approx(
+        math.exp(15), rel=1e-4
+    )
+
+
+def test_rows_at_zero_that_others_spread_to():
+    x = torch.eye(80, 1, dtype=torch.float64, requires_grad=True)
+    end = NeuralODE(lambda z: 3 * (z.roll(2, 0) - z), tol=1e-6)(x)
+    end[8].backward()
+    assert [end[8].item(), x.grad[0].item()] == pytest.approx(2 * [math.exp(-3) * 3**4 / 24], rel=1e-5)
+
+
+def test_autocast_leaves_the_integrator_alone():
+    with torch.autocast("cpu"):
+        end = NeuralODE(torch.neg)(x := torch.ones(2, 2, requires_grad=True))
+    end.sum().backward()
+    assert [end[0, 0].item(), x.grad[0, 0].item()] == pytest.approx(2 * [math.exp(-1)], rel=1e-5)
+
+
 def test_small_entries_beside_a_large_one():
     rows = torch.block_diag(torch.tensor(SPIRAL), torch.zeros(1, 1))
     end = NeuralODE(linear_of(rows.tolist()))(torch.tensor([1e-8, 0, 300]))

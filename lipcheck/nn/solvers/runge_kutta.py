@@ -69,10 +69,13 @@ class Step:
         return _combined(_ERROR, self.rates, self.length).abs_()
 
     def _polynomial(self) -> Tensor:
-        """The coefficients of s to s^4 in the change of the state, at the share s of the step."""
+        """The coefficients of s to s^4 in the change of the state, at the share s of the step.
+
+        Products with them are taken in place, which autocast leaves alone.
+        """
         rates = torch.stack(list(self.rates)).flatten(1)
         rates[1:] -= rates[0]
-        return rates.new_tensor(_DENSE) @ rates * self.length
+        return torch.zeros_like(rates[:4]).addmm_(rates.new_tensor(_DENSE), rates, alpha=self.length)
 
     def interpolant(self) -> Callable[[float], Tensor]:
         polynomial, start, length, before = self._polynomial().T, self.start, self.length, self.before
@@ -80,7 +83,7 @@ class Step:
         def state_at(time: float) -> Tensor:
             s = (time - start) / length
             powers = before.new_tensor([s, s**2, s**3, s**4])
-            return torch.addmv(before.flatten(), polynomial, powers).view(before.shape)
+            return before.flatten().clone().addmv_(polynomial, powers).view(before.shape)
 
         return state_at
 
@@ -91,8 +94,8 @@ class Step:
         powers = before.new_tensor([[s, s**2, s**3, s**4] for s in shares])
         slopes = before.new_tensor([[1, 2 * s, 3 * s**2, 4 * s**3] for s in shares]) / self.length
         for time, power, slope in zip(times, powers, slopes, strict=True):
-            rate = field(time, torch.addmv(before, polynomial, power).view(worst.shape))
-            missed = torch.addmv(rate.flatten(), polynomial, slope, alpha=-1)
+            rate = field(time, before.clone().addmv_(polynomial, power).view(worst.shape))
+            missed = rate.flatten().addmv_(polynomial, slope, alpha=-1)
             torch.maximum(worst, missed.abs_().view(worst.shape), out=worst)
         return worst
 

@@ -43,11 +43,13 @@ class StateControl:
 
 
 class AdjointControl:
-    """For a flat vector: the adjoint state, of that `shape`, and then a gradient of each of the `sizes`."""
+    """For a flat vector: the adjoint state, in rows like `start`, and then gradients of these `sizes`."""
 
-    def __init__(self, tol: float, spacing: float, shape: Sequence[int], sizes: Sequence[int]) -> None:
-        self.tol, self.spacing, self.shape, self.sizes = tol, spacing, tuple(shape), list(filter(None, sizes))
-        self.count = math.prod(shape)
+    def __init__(self, tol: float, spacing: float, start: Tensor, sizes: Sequence[int]) -> None:
+        self.tol, self.spacing, self.shape, self.sizes = tol, spacing, start.shape, list(filter(None, sizes))
+        self.count = start.numel()
+        # A row that starts at 0 can only move if f mixes it with the others, so it takes its size from them.
+        self.least = ~start.any(1) * (_SMALL * start.abs().max())
 
     def _largest(self, vector: Tensor) -> Tensor:
         return vector[: self.count].view(self.shape).abs().amax(1)
@@ -55,7 +57,7 @@ class AdjointControl:
     def measure(self, step: Step) -> Callable[[Tensor], float]:
         entries = torch.maximum(step.before.abs(), step.after.abs())
         tol, limits = self._tolerances(step), torch.finfo(entries.dtype)
-        allowed = [(tol * self._largest(entries))[:, None]]
+        allowed = [(tol * self._largest(entries).maximum(self.least))[:, None]]
         if len(entries) > self.count:
             # A gradient starts at 0, so its rate gives it a size.
             rates = torch.stack([rate[self.count :] for rate in step.rates]).abs_().amax(0)
@@ -89,5 +91,7 @@ class AdjointControl:
 
 
 def _worst_row(shares: Tensor) -> Tensor:
-    """The largest root mean square."""
-    return torch.linalg.vector_norm(shares, dim=1).max() / math.sqrt(shares.shape[1])
+    """The largest root mean square. The many entries of a large sample cannot hide one that is far off."""
+    return (torch.linalg.vector_norm(shares, dim=1).max() / math.sqrt(shares.shape[1])).maximum(
+        shares.max() / 8
+    )
