@@ -64,7 +64,7 @@ def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
 
 
 def _decided(certifier: Certifier, x: Tensor, y: Tensor, radius: float) -> Tensor:
-    radii, _ = certifier.start(x.flatten(1), y)
+    radii, _ = certifier.start(x.flatten(1), y, radius)
     samples = ((radii.scores.values.argmax(1) == y) & (radii.proved < radius)).nonzero()[:, 0]
     assert certifier.local
     certifier.local.attempt(radii, samples, torch.full((len(samples),), radius, dtype=torch.float64))

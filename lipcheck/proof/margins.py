@@ -23,7 +23,7 @@ from lipcheck.proof.scores import final_layer
 from lipcheck.rounding import error_of, float_above, times
 
 _MOST_DIRECTION_ENTRIES = 20_000_000
-_MOST_TRIALS, _FIRST_TRIAL, _WIDEST = 8, 4.0, 1e30
+_MOST_TRIALS, _FIRST_TRIAL, _WORTH_A_TRIAL, _WIDEST = 6, 1.25, 0.03, 1e30
 _LOOSE_PRODUCT = 30
 """Past this many times the bound, the product of the layers is too coarse to carry roundoff."""
 
@@ -73,29 +73,30 @@ class GlobalMargins:
             bounds = bounds.minimum(gaps[places] * features)
         return bounds if self.pairs is None else bounds.fmin(self.pairs[torch.searchsorted(self.labels, y)])
 
-    def radii(self, x: Tensor, scores: Scores, y: Tensor) -> tuple[Tensor, list[Node | None]]:
+    def radii(
+        self, x: Tensor, scores: Scores, y: Tensor, asked: float = 0.0
+    ) -> tuple[Tensor, list[Node | None]]:
         """(samples, classes): within which each class cannot overtake y. Also the node to blame for a 0.
 
-        Roundoff grows with the ball on which it is bounded, so where it costs much, smaller balls are tried.
+        Roundoff is bounded on a ball, and no radius passes that ball's. The first holds the radius that is
+        asked for. Where roundoff costs much, smaller ones are tried.
         """
-        ideal = self.exact_radii(scores, y)
-        ceiling = ideal.amin(1).clamp(max=_WIDEST)
-        radii, trial = torch.zeros_like(ideal).scatter(1, y[:, None], math.inf), _FIRST_TRIAL * ceiling
+        ideal = self.exact_radii(scores, y).amin(1).clamp(max=_WIDEST)
+        radii = torch.zeros_like(scores.values).scatter(1, y[:, None], math.inf)
+        rows, ceiling, trial = (ideal > 0).nonzero()[:, 0], ideal, (_FIRST_TRIAL * ideal).clamp(min=asked)
         blamed: dict[int, Node | None] = {}
         for _ in range(_MOST_TRIALS):
-            rows = (ceiling > 1.02 * radii.amin(1)).nonzero()[:, 0]
             if not len(rows):
                 break
             lost, nodes = self.roundoff(x[rows], y[rows], trial[rows])
             blamed |= zip(rows.tolist(), nodes, strict=True)
             part = Scores(scores.values[rows], scores.errors[rows] + lost / 2, scores.drift[rows])
-            found = self.exact_radii(part, y[rows])
-            radii[rows] = radii[rows].maximum(found.minimum(trial[rows, None]))
-            # A ball that is not proved whole is too wide, and one that roundoff hardly shrinks is the last.
-            ceiling[rows] = ceiling[rows].where(
-                found.amin(1) >= trial[rows], ceiling[rows].minimum(trial[rows])
-            )
+            radii[rows] = radii[rows].maximum(self.exact_radii(part, y[rows]).minimum(trial[rows, None]))
             best = radii.amin(1)
+            ceiling = ceiling.where(best >= trial, ceiling.minimum(trial))
+            # What was lost falls about as fast as the ball shrinks.
+            hope = (ceiling - best).minimum((ideal - best) * (1 - best / trial).where(best < trial, 1.0))
+            rows = rows[hope[rows] > _WORTH_A_TRIAL * best[rows]]
             trial = ((best + ceiling) / 2).where(best > 0, ceiling / 8)
         is_lost = (radii.amin(1) == 0).tolist()
         return radii, [blamed.get(row) if lost else None for row, lost in enumerate(is_lost)]

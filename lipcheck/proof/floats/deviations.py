@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from functools import reduce
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -19,17 +19,18 @@ from torch import Tensor
 from lipcheck.graph import EVERYTHING, Box, Choices, Const, Graph, NoBound, Node, Unproved, Value, leading_to
 from lipcheck.graph.arithmetic import Arithmetic
 from lipcheck.graph.batch import run_batch
-from lipcheck.ops import Conv, Entrywise, Linear, MatMul, Weighted
-from lipcheck.ops.vector import AlongAxes, length
+from lipcheck.ops import Activation, Conv, Entrywise, Linear, MatMul, Reshape, Weighted, activations
+from lipcheck.ops.vector import AlongAxes
 from lipcheck.proof.floats import solvers
 from lipcheck.proof.floats.precision import assumption
 from lipcheck.proof.floats.rules import Roundoff, Step, is_in_l2
 from lipcheck.proof.fusion import fused_l2
 from lipcheck.proof.layerwise import Layerwise
+from lipcheck.proof.linear.matrices import length
 from lipcheck.proof.parts import with_parts
 from lipcheck.proof.problem import Problem
 from lipcheck.proof.replay import bound_layers
-from lipcheck.rounding import float_above
+from lipcheck.rounding import UNIT, float_above
 
 _UP = 1 + 2.0**-20
 """Each bound here is a sum of terms that are not negative. This covers its own rounding."""
@@ -45,7 +46,7 @@ class Spread:
     @staticmethod
     def of(entries: Tensor, whole: Tensor | None = None) -> Spread:
         entries = _or_infinite(entries)
-        own = length(entries.reshape(len(entries), -1), (1,))[:, 0] * _UP
+        own = length(entries.reshape(len(entries), -1)) * _UP
         whole = own if whole is None else own.minimum(_or_infinite(whole))
         return Spread(entries.minimum(_along(whole, entries)), whole)
 
@@ -54,7 +55,7 @@ class Spread:
 
 
 def _or_infinite(bound: Tensor) -> Tensor:
-    return (bound * _UP).nan_to_num(math.inf, math.inf)
+    return (bound * _UP).nan_to_num_(math.inf, math.inf)
 
 
 def _along(each: Tensor, like: Tensor) -> Tensor:
@@ -71,12 +72,27 @@ class Enclosure:
     limits: Box
     """Holds the exact value."""
 
-    @property
+    @cached_property
+    def width(self) -> Tensor:
+        """The centre is itself computed, so the slip counts twice."""
+        return self.reach.entries.add(self.slip.entries, alpha=2).add_(self.centre.abs(), alpha=4 * UNIT)
+
+    @cached_property
     def box(self) -> Box:
         """Holds both."""
-        far, slip = self.reach.entries + self.slip.entries, self.slip.entries
-        near = Box.of(self.centre - far, self.centre + far).within(self.limits.lo, self.limits.hi)
-        return near.widened(absolute=slip)
+        near = Box(self.centre - self.width, self.centre + self.width)
+        if self.limits.says_nothing:
+            return near
+        limits = self.limits.widened(absolute=self.slip.entries)
+        return Box(near.lo.fmax(limits.lo), near.hi.fmin(limits.hi))
+
+    @property
+    def size(self) -> Tensor:
+        return self.centre.abs() + self.width if self.limits.says_nothing else self.box.magnitude
+
+
+Passage = tuple[Enclosure, tuple[list[float], Tensor]]
+"""A node's result, with its l2 gains and the length of its own roundoff."""
 
 
 class Deviations:
@@ -85,7 +101,7 @@ class Deviations:
     def __init__(
         self, layerwise: Layerwise, arithmetic: Arithmetic, choices: Choices, *, by_parts: bool = False
     ) -> None:
-        self.layerwise, self.graph, self.choices = layerwise, layerwise.graph, choices
+        self.layerwise, self.graph = layerwise, layerwise.graph
         self.roundoff, self.rules = Roundoff(self.graph, arithmetic), {}
         for place, node in enumerate(self.graph.nodes):
             with suppress(NoBound, Unproved):
@@ -135,44 +151,51 @@ class Deviations:
         return self.carry([Enclosure(x, reach, slip, self.layerwise.boxes[value])])
 
     def carry(self, inputs: Sequence[Enclosure]) -> tuple[Enclosure, list[Node | None]]:
-        live = dict(zip(self.graph.inputs, inputs, strict=True))
-        boxes = {value: each.box for value, each in live.items()}
+        live, samples = dict(zip(self.graph.inputs, inputs, strict=True)), len(inputs[0].centre)
         lengths = {value: (each.reach.length, each.slip.length) for value, each in live.items()}
         steps: dict[Node, tuple[list[float], Tensor]] = {}
-        blamed: list[Node | None] = [None] * len(inputs[0].centre)
+        blamed: list[Node | None] = [None] * samples
         for node in self.graph.nodes:
-            found, steps[node] = self._through(
-                node, [live[value] for value in node.inputs], boxes, len(blamed)
-            )
+            found, steps[node] = self._plainly(node, live) or self._through(node, live, samples)
             if part := self.parts.get(node.output):
                 (reach, slip), own = lengths[part.source], part.own_slip(steps)
                 found = replace(
                     found,
-                    reach=Spread.of(found.reach.entries, found.reach.length.minimum(part.gain * reach)),
+                    reach=Spread.of(found.reach.entries, found.reach.length.fmin(part.gain * reach)),
                     slip=Spread.of(found.slip.entries, found.slip.length.fmin(part.gain * slip + own)),
                 )
-            live[node.output], boxes[node.output] = found, found.box
-            lengths[node.output] = found.reach.length, found.slip.length
+            live[node.output], lengths[node.output] = found, (found.reach.length, found.slip.length)
             for row in steps[node][1].isinf().nonzero()[:, 0].tolist():
                 blamed[row] = blamed[row] or node
-            for value in self.graph.released[node]:
+            for value in set(self.graph.released[node]) - self.spelt_from:
                 del live[value]
-                if value not in self.spelt_from:
-                    del boxes[value]
         return live[self.graph.outputs[0]], blamed
 
-    def _through(
-        self, node: Node, inputs: list[Enclosure], boxes: Mapping[Value, Box], samples: int
-    ) -> tuple[Enclosure, tuple[list[float], Tensor]]:
-        """Also the node's gains, and the length of its own roundoff."""
-        if inputs:
+    def _plainly(self, node: Node, live: Mapping[Value, Enclosure]) -> Passage | None:
+        """A short cut for the commonest exact nodes. A ReLU that stays off passes nothing on."""
+        is_relu = isinstance(node.op, Activation) and node.op.curve is activations.RELU
+        if not ((is_relu or isinstance(node.op, Reshape)) and self.roundoff.is_exact(node)):
+            return None
+        x, shape = live[node.inputs[0]], (-1, *node.output.shape)
+        if is_relu:
+            is_off, centre = x.centre + x.width <= 0, x.centre.relu()
+            reach, slip = (Spread.of(e.entries.masked_fill(is_off, 0), e.length) for e in (x.reach, x.slip))
+        else:
+            centre = x.centre.reshape(shape)
+            reach, slip = (Spread(each.entries.reshape(shape), each.length) for each in (x.reach, x.slip))
+        found = Enclosure(centre, reach, slip, self.layerwise.boxes[node.output])
+        return found, ([1.0], torch.zeros_like(slip.length))
+
+    def _through(self, node: Node, live: Mapping[Value, Enclosure], samples: int) -> Passage:
+        def box_of(value: Value) -> Box:
+            return live[value].box
+
+        if inputs := [live[value] for value in node.inputs]:
             alone = Graph(tuple(dict.fromkeys(node.inputs)), (node,), (node.output,))
-            (centre,) = run_batch(
-                alone, list(dict(zip(node.inputs, (x.centre for x in inputs), strict=True)).values())
-            )
+            (centre,) = run_batch(alone, [live[value].centre for value in alone.inputs])
         else:
             centre = node.op.run().double().expand(samples, *node.output.shape)
-        step, rows = self.roundoff.step(node, boxes.__getitem__, centre), self.rows[node]
+        step, rows = self.roundoff.step(node, box_of, centre), self.rows[node]
         gains, none = self._gains(step), centre.new_zeros(samples)
 
         def pushed(spreads: Sequence[Spread], *, by_rows: bool = False) -> Spread:
@@ -184,23 +207,21 @@ class Deviations:
             return Spread.of(entries, whole)
 
         reach, slip = pushed([x.reach for x in inputs], by_rows=True), pushed([x.slip for x in inputs])
-        rounded = self.roundoff.of_casts(step)
-        cast = pushed([Spread.of(each) for each in rounded]) if rounded else Spread(0 * none.sum(), none)
-        found = Enclosure(centre, reach, slip + cast, self.layerwise.boxes[node.output])
-        step = replace(step, result=found.box.magnitude)
-        if rows is not None and not rounded:
+        rounded, limits = self.roundoff.of_casts(step), self.layerwise.boxes[node.output]
+        cast = pushed([Spread.of(each) for each in rounded]) if rounded else None
+        step = replace(step, result=Enclosure(centre, reach, slip + cast if cast else slip, limits).size)
+        if rows is not None and not cast:
             moved = rows * _along(inputs[0].reach.length + 2 * inputs[0].slip.length, centre)
             step = replace(step, known_terms=step.push(inputs[0].centre.abs()) + moved)
-        own = self._own(step, boxes) + cast
-        return replace(found, slip=slip + own), (gains, own.length)
+        own = self._own(step, box_of) + cast if cast else self._own(step, box_of)
+        return Enclosure(centre, reach, slip + own, limits), (gains, own.length)
 
-    def _own(self, step: Step, boxes: Mapping[Value, Box]) -> Spread:
+    def _own(self, step: Step, box_of: Callable[[Value], Box]) -> Spread:
         if (rule := self.rules.get(step.node)) is None:
-            lost = self.roundoff.of(step, boxes.__getitem__)
+            lost = self.roundoff.of(step, box_of)
             is_whole = is_in_l2(step.node.op) and step.node.output not in self.graph.outputs
             return Spread.of(lost, lost.flatten(1).amax(1) if is_whole else None)
-        whole = rule(step)
-        rest = self.roundoff.of(step, boxes.__getitem__, lambda _: torch.zeros_like(step.result))
+        whole, rest = rule(step), self.roundoff.of(step, box_of, lambda _: torch.zeros_like(step.result))
         return Spread.of(_along(whole, step.result).expand_as(step.result), whole) + Spread.of(rest)
 
     def _gains(self, step: Step) -> list[float]:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, singledispatch
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -201,12 +202,20 @@ def _flushed(step: Step, terms: Tensor | float = 1.0) -> Tensor:
 
 def _fan_in(op: Op) -> int:
     """At least the products in one entry of a layer's result. Adding a 0 loses nothing."""
-    if not isinstance(op, Weighted):
-        return 0
-    used = op.weight.tensor != 0
-    if not isinstance(op, Conv):
-        return int(largest(used.sum(-1)))
-    return int(largest((used.transpose(0, 1) if op.geometry.transposed else used).flatten(1).sum(1)))
+    return _weights(op)[0] if isinstance(op, Weighted) else 0
+
+
+_WEIGHTS: WeakKeyDictionary[Weighted, tuple[int, float]] = WeakKeyDictionary()
+
+
+def _weights(op: Weighted) -> tuple[int, float]:
+    """The most in one row that are not 0, and the largest."""
+    if op not in _WEIGHTS:
+        used = op.weight.tensor != 0
+        if isinstance(op, Conv):
+            used = (used.transpose(0, 1) if op.geometry.transposed else used).flatten(1)
+        _WEIGHTS[op] = int(largest(used.sum(-1))), largest(op.weight.tensor.abs())
+    return _WEIGHTS[op]
 
 
 def _scales(op: Op) -> bool:
@@ -222,7 +231,7 @@ def _layer(op: Weighted, step: Step) -> Tensor:
     """
     p, n, terms = step.precision, _fan_in(op), step.terms
     bias = _size(op.bias).reshape(-1, *[1] * (step.result.dim() - 3 if isinstance(op, Conv) else 0))
-    lost = p.gamma(n + 1) * (terms + bias) + _flushed(step, n + n * largest(op.weight.tensor.abs()))
+    lost = p.gamma(n + 1) * (terms + bias) + _flushed(step, n + n * _weights(op)[1])
     folded = any(_scales(reader.op) for reader in step.graph.consumers[step.node.output])
     roundings = 4 * folded + 2 * (torch.finfo(_float_type(op.weight)).eps < p.unit)
     if p.working is p:

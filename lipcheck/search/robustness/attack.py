@@ -28,10 +28,13 @@ _PRODUCTS_PER_STEP, MOST_RIVALS = 1e8, 9
 
 
 class Attack:
-    """Its points are such as the input's dtype, `held_in`, can hold."""
+    """Its points are such as the input's dtype, `held_in`, can hold.
 
-    def __init__(self, radii: Radii, held_in: torch.dtype, seed: int) -> None:
-        classifier, self.held_in = radii.classifier, held_in
+    `exact_radii` leave roundoff out, and so tell the rivals apart where it hides their distances.
+    """
+
+    def __init__(self, radii: Radii, exact_radii: Tensor, held_in: torch.dtype, seed: int) -> None:
+        classifier, self.exact_radii, self.held_in = radii.classifier, exact_radii, held_in
         self.classifier, self.radii, self.random = classifier, radii, torch.Generator().manual_seed(seed)
         self.distance = torch.full_like(radii.x[:, 0], math.inf)
         """To each sample's nearest flip so far."""
@@ -48,7 +51,7 @@ class Attack:
         """At any distance: each step is scaled to just cross the linearised boundary."""
         samples, rivals = self._pairs(samples, min(2, self.rivals))
         step = torch.zeros_like(self.radii.x[samples])
-        radius = self.radii.by_rival[samples, rivals].clamp(1e-6, 1e6)
+        radius = self._beyond[samples, rivals].clamp(1e-6, 1e6)
         for count in range(_SEEK_STEPS):
             if deadline.has_passed():
                 return
@@ -83,12 +86,12 @@ class Attack:
                 step = step.lerp(self._steepest(rows, gradient, limit), 3 / (count + 3 + bool(start)))
             self._observe(rows, rivals, step)
 
+    @property
+    def _beyond(self) -> Tensor:
+        return self.radii.by_rival.maximum(self.exact_radii)
+
     def _pairs(self, samples: Tensor, rivals: int) -> tuple[Tensor, Tensor]:
-        radii = self.radii
-        # Where roundoff leaves no radius, the margins still tell the rivals apart.
-        margins = radii.scores.margins(radii.y)[samples]
-        nearest = radii.by_rival[samples].where(radii.by_rival[samples] > 0, -1 / margins.clamp(min=1e-300))
-        nearest = nearest.topk(rivals, largest=False).indices
+        nearest = self._beyond[samples].topk(rivals, largest=False).indices
         return samples.repeat_interleave(rivals), nearest.flatten()
 
     def _length(self, steps: Tensor) -> Tensor:

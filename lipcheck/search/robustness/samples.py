@@ -118,10 +118,10 @@ class Certifier:
         jobs = [Job(1, partial(batch, slice(first, first + size))) for first in range(0, len(x), size)]
         return Outcome.joined(run_all("Certifying", jobs))
 
-    def start(self, x: Tensor, y: Tensor) -> tuple[Radii, list[Node | None]]:
+    def start(self, x: Tensor, y: Tensor, radius: float = 0.0) -> tuple[Radii, list[Node | None]]:
         """With the global bound alone."""
         scores = self.classifier.scores(x)
-        by_rival, blamed = self.margins.radii(x, scores, y)
+        by_rival, blamed = self.margins.radii(x, scores, y, radius)
         return Radii(self.classifier, x, y, scores, by_rival), blamed
 
     def _predictions(self, radii: Radii) -> tuple[Tensor, list[str]]:
@@ -140,9 +140,10 @@ class Certifier:
         return leading.where((leads > 0).all(1), -1)
 
     def _batch(self, x: Tensor, y: Tensor, radius: float, witnesses: bool, count: int) -> Outcome:
-        radii, blamed = self.start(x, y)
+        radii, blamed = self.start(x, y, radius)
         predictions, notices = self._predictions(radii)
-        correct, attack = predictions == y, Attack(radii, self.runtime.input_dtype, self.effort.seed)
+        correct, exact_radii = predictions == y, self.margins.exact_radii(radii.scores, y)
+        attack = Attack(radii, exact_radii, self.runtime.input_dtype, self.effort.seed)
 
         def undecided() -> Tensor:
             return (correct & (radii.proved < radius) & (attack.distance > radius)).nonzero()[:, 0]
