@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lipcheck import deadline
 from lipcheck.api.data import read_samples, read_stored
 from lipcheck.api.load import ModelLike, open_model
 from lipcheck.api.measure import File, require_writable
@@ -124,7 +125,8 @@ def certifier_of(model: Model, settings: Settings, x: Tensor, y: Tensor) -> Cert
         outputs = run(points.reshape(-1, *graph.inputs[0].shape))
         return None if outputs is None else scoring.classes(outputs.reshape(len(points), -1))
 
-    margins = GlobalMargins(classifier, layerwise, y.unique(), choices)
+    with deadline.within(deadline.remaining() / 3):  # The rest is for the samples.
+        margins = GlobalMargins(classifier, layerwise, y.unique(), choices)
     runtime = Runtime(
         partial(classes_by, running.run), partial(classes_by, running.emulate), running.input_dtype
     )

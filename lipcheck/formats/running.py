@@ -120,7 +120,8 @@ def _typed(
             dtypes.setdefault(value, dtypes[node.output][:1])
     spellings, written = {}, {node.output: node for node in applied}
     for node in graph.nodes:
-        if node.output in written and written[node.output].op is not node.op:
+        first = written.get(node.output)
+        if first and (first.op is not node.op or first.inputs != node.inputs):
             steps, sources = _steps_behind(written, node.output, graph)
             spellings[node.output] = _spelling(steps, sources)
             inner = [

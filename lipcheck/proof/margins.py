@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from lipcheck import deadline
 from lipcheck.graph import Choices, Node
 from lipcheck.ops import Dense
 from lipcheck.proof.classifier import Classifier, Scores, as_classes
@@ -85,8 +86,8 @@ class GlobalMargins:
         radii = torch.zeros_like(scores.values).scatter(1, y[:, None], math.inf)
         rows, ceiling, trial = (ideal > 0).nonzero()[:, 0], ideal, (_FIRST_TRIAL * ideal).clamp(min=asked)
         blamed: dict[int, Node | None] = {}
-        for _ in range(_MOST_TRIALS):
-            if not len(rows):
+        for done in range(_MOST_TRIALS):
+            if not len(rows) or (done and deadline.has_passed()):
                 break
             lost, nodes = self.roundoff(x[rows], y[rows], trial[rows])
             blamed |= zip(rows.tolist(), nodes, strict=True)

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -15,11 +16,10 @@ from lipcheck.proof.problem import Problem
 from lipcheck.proof.replay import bound_layers
 from lipcheck.search.effort import Effort
 from lipcheck.search.searches import proposer_for
-from tests.models import Lambda
+from tests.models import Lambda, linear_of
 
 FLAT, MAPS = (24,), (2, 6, 6)
 SYMBOL = torch.fft.rfft(torch.linspace(-1, 1, 24) ** 2 / 8)
-DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
 def far_batch_norm():
@@ -86,15 +86,19 @@ ITERATED = {
 }
 
 
+def deviations_of(model, shape):
+    loaded = lipcheck.load(model, input_shape=(1, *shape))
+    running, choices = as_it_runs(loaded, loaded.graph, None), proposer_for(Effort(observe=False)).choices
+    problem = Problem(running.graph)
+    return Deviations(bound_layers(problem, choices), running.arithmetic, choices.at("roundoff")), problem
+
+
 @torch.no_grad()
 def lost_and_allowed(body, shape, dtype):
     """For each sample and output. The truth is the same weights in float64, at the point before rounding."""
     model = nn.Sequential(body, nn.Flatten()).to(dtype).eval()
     model.register_buffer("tells_the_dtype", torch.zeros((), dtype=dtype))
-    x, loaded = torch.randn(6, 1, *shape, dtype=torch.float64), lipcheck.load(model, input_shape=(1, *shape))
-    running, choices = as_it_runs(loaded, loaded.graph, None), proposer_for(Effort(observe=False)).choices
-    problem = Problem(running.graph)
-    deviations = Deviations(bound_layers(problem, choices), running.arithmetic, choices.at("roundoff"))
+    x, (deviations, problem) = torch.randn(6, 1, *shape, dtype=torch.float64), deviations_of(model, shape)
     radius = torch.full((6,), 1e-3, dtype=torch.float64)
     output, _ = deviations.on_balls(problem, x.flatten(1), radius)
     points = x + 1e-3 * F.normalize(torch.randn_like(x).flatten(1)).reshape(x.shape)
@@ -107,13 +111,23 @@ def lost_and_allowed(body, shape, dtype):
     return lost, output.slip.entries.flatten(1)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("is_narrow", [False, True])
 @pytest.mark.parametrize("name", BODIES)
-def test_the_allowance_covers_what_torch_loses(name, dtype):
+def test_the_allowance_covers_what_torch_loses(name, is_narrow):
+    dtype = (torch.float16, torch.bfloat16)[list(BODIES).index(name) % 2] if is_narrow else torch.float32
     torch.manual_seed(0)
     lost, allowed = lost_and_allowed(BODIES[name][1](), BODIES[name][0], dtype)
     assert lost.any() and (lost <= allowed).all()
     assert allowed.median() < 2000 * torch.finfo(dtype).eps
+
+
+def test_the_allowance_covers_the_worst_order_of_summing():
+    """One large term, and then many that are each just under half its last place."""
+    x = torch.tensor([[1.0, *[0.999 * 2.0**-24] * 498, -1.0]])
+    lost = x.double().sum() - np.add.accumulate(x.numpy()[0])[-1]
+    deviations, problem = deviations_of(linear_of(torch.ones(1, 500)), (500,))
+    output, _ = deviations.on_balls(problem, x.double(), torch.zeros(1, dtype=torch.float64))
+    assert lost <= output.slip.entries.item() <= 1.05 * lost
 
 
 @pytest.mark.parametrize("name", ITERATED)

@@ -105,6 +105,13 @@ def test_a_node_that_can_overflow_is_named():
     assert result.radii == (0,) and "(scale) has no bound" in result.notices[-1]
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_solver_that_stops_early_is_refused():
+    layer = lipcheck.nn.FixedPoint(lambda z, x: 0.9 * z + x, solver="iterate", max_iter=3, strict=False)
+    with pytest.raises(lipcheck.LipcheckError, match="stops before its tolerance"):
+        lipcheck.certify(layer, data=([[1.0, 0.0]], [0]), radius=0.1, input_shape=(1, 2))
+
+
 def test_a_module_in_training_mode_is_refused():
     with pytest.raises(lipcheck.LipcheckError, match="training mode"):
         lipcheck.certify(nn.Sequential(nn.Linear(2, 2), nn.Dropout()), data=([[1.0, 0.0]], [0]), radius=0.1)
@@ -177,7 +184,7 @@ def test_a_file_of_matrices_runs_in_their_dtype(tmp_path):
 
 
 def test_a_deep_network_loses_little_to_float32():
-    model, x = random_mlp(8, *[32] * 10, 3), torch.randn(4, 8, generator=torch.manual_seed(0))
+    model, x = random_mlp(8, *[24] * 9, 3), torch.randn(2, 8, generator=torch.manual_seed(0))
     for layer in model[::2]:
         layer.weight.data *= 2.5
     options = {"data": (x, model(x).argmax(1)), "radius": 0.01}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -50,6 +50,7 @@ class TypedRecording:
         if [each.role for each in self.call.inputs if each.role != "held"] != ["real"]:
             return None
         results = []
+        solvers = {name: each for name, each in self.module.named_modules() if isinstance(each, LAYERS)}
         with self._watching(until) as seen:
             for x in samples:
                 tensors = [
@@ -61,6 +62,7 @@ class TypedRecording:
                     returned = self.call.target(*args, **kwargs)
                 except ConvergenceError as error:
                     raise ModelError(str(error)) from error
+                _require_solved(solvers)
                 found = seen or [
                     tensor
                     for name, tensor in _tensors(returned).items()
@@ -87,6 +89,16 @@ class TypedRecording:
                     )
                 )
             yield seen
+
+
+def _require_solved(solvers: Mapping[str, nn.Module]) -> None:
+    """A layer that is not strict only warns, and then returns something else than what was bounded."""
+    for name, layer in solvers.items():
+        if (converged := getattr(layer, "converged", None)) is not None and not converged.all():
+            raise ModelError(
+                f"'{name or type(layer).__name__}' stops before its tolerance on this data, so no radius "
+                "holds for what it returns. Raise its max_iter or its tol."
+            )
 
 
 def _tensors(returned: Any) -> dict[str, Tensor]:

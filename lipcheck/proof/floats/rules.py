@@ -49,8 +49,8 @@ from lipcheck.ops.roots import RootOfSquares
 from lipcheck.ops.vector import AlongAxes, length
 from lipcheck.proof.floats.precision import Precision, casts
 
-_SECOND_ORDER = 1.125
-"""Each rule adds up first-order terms. With units of 1/256 or less, this covers products of them."""
+_SECOND_ORDER = 32
+"""Each rule adds up first-order terms. This many units more of their sum cover products of them."""
 
 
 def peak(sizes: Tensor, like: Tensor) -> Tensor:
@@ -158,7 +158,7 @@ class Roundoff:
         if (spelling := self.arithmetic.spellings.get(node.output)) and not is_in_l2(node.op):
             sources = sum(peak(box_of(value).magnitude, step.result) for value in spelling.sources)
             lost = lost + spelling.steps * p.rounding(exact(spelling.scale * (sources + spelling.offset)))
-        lost = (lost * _SECOND_ORDER).where(step.result + lost <= p.largest, math.inf)
+        lost = (lost * (1 + _SECOND_ORDER * p.unit)).where(step.result + lost <= p.largest, math.inf)
         if cast := self._at_the_end(node.output):
             lost = lost + cast.rounding(step.result + lost)
         return lost.nan_to_num(math.inf, math.inf).expand_as(step.result)
@@ -224,14 +224,16 @@ def _scales(op: Op) -> bool:
 
 @_rule.register
 def _layer(op: Weighted, step: Step) -> Tensor:
-    """gamma_(n+1) (|W| |x| + |b|) for the sum. A narrower dtype rounds it before and after the bias.
+    """With T = |W| |x| + |b|, the terms of one sign add up to at most (T + |y|) / 2. So does any partial sum.
 
-    Each weight is rounded once more where it was computed, or where a runtime may fold the next scale into
-    it. A transposed convolution may round after each place of its kernel.
+    The sums lose gamma_(n+1) of that, and the products gamma_1 T. A narrower dtype rounds the result before
+    and after the bias. Each weight is rounded once more where it was computed, or where a runtime may fold
+    the next scale into it. A transposed convolution may round after each place of its kernel.
     """
     p, n, terms = step.precision, _fan_in(op), step.terms
     bias = _size(op.bias).reshape(-1, *[1] * (step.result.dim() - 3 if isinstance(op, Conv) else 0))
-    lost = p.gamma(n + 1) * (terms + bias) + _flushed(step, n + n * _weights(op)[1])
+    lost = p.gamma(n + 1) / 2 * (terms + bias + step.result.minimum(terms + bias)) + p.gamma(1) * terms
+    lost = lost + _flushed(step, n + n * _weights(op)[1])
     folded = any(_scales(reader.op) for reader in step.graph.consumers[step.node.output])
     roundings = 4 * folded + 2 * (torch.finfo(_float_type(op.weight)).eps < p.unit)
     if p.working is p:
