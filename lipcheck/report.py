@@ -186,9 +186,6 @@ class Certification:
     attack_radii: tuple[float, ...] = ()
     """How far away an input of another class was found: infinite if none was, and 0 for a wrong sample."""
 
-    def __post_init__(self) -> None:
-        require_eval_mode(self.assumptions)
-
     def to_dict(self) -> dict[str, Any]:
         return strict_json({"schema": SCHEMA, **asdict(self)})
 
