@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
+import lipcheck
 from lipcheck.errors import RewriteError
 from lipcheck.formats.checkpoint.scaling import scaled, scaled_module
 from tests.checkpoint.helpers import mlp, rewritten, saved
@@ -96,3 +97,10 @@ def test_a_pickled_module_is_scaled(tmp_path, wrapper):
     new = torch.load(rewritten(path, {"0.weight": 0.5, "0.bias": 0.5}), weights_only=False)
     assert new["model"].training and new["epoch"] == 2
     torch.testing.assert_close(new["model"](x), module.eval()(x) / 2)
+
+
+def test_a_baked_constraint_leaves_a_plain_module(tmp_path):
+    module = lipcheck.nn.constrain(nn.Sequential(nn.Linear(3, 3)), layer_target=1.0, input_shape=(1, 3))
+    new = scaled_module(module, {"0.weight": 0.5})
+    new.train()(torch.ones(2, 3))
+    assert lipcheck.check(saved(tmp_path / "m.pt", new), max_layer=0.51)
