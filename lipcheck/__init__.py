@@ -38,6 +38,7 @@ if TYPE_CHECKING:
         Gains,
         Layer,
         Network,
+        Readings,
         Report,
         Source,
     )
@@ -47,8 +48,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Candidate", "Certification", "Change", "Check", "Comparison", "ConvergenceError", "Conversion", "Drift",
     "Finetuning", "Gains", "Interrupted", "Layer", "LipcheckError", "Model", "ModelError", "Network",
-    "NewLayer", "Normalization", "PowerIteration", "Report", "RewriteError", "SettingError", "Source",
-    "TrustError", "UsageError",
+    "NewLayer", "Normalization", "PowerIteration", "Readings", "Report", "RewriteError", "SettingError",
+    "Source", "TrustError", "UsageError",
     "certify", "check", "differentiable_bound", "estimate", "finetune", "implicit", "load", "nn",
     "normalize", "power_iteration", "verify",
 ]  # fmt: skip
@@ -67,6 +68,7 @@ _HOMES = {
         "Gains",
         "Layer",
         "Network",
+        "Readings",
         "Report",
         "Source",
     ),

@@ -20,6 +20,17 @@ Verdict = Literal["pass", "violated", "unproved"]
 
 
 @dataclass(frozen=True, kw_only=True)
+class Readings:
+    """A layer's bound under the kindest and the worst reading that a file of weights leaves open."""
+
+    option: str
+    """The one that decides: `padding`, `side` or `table`. A table is no layer, so its `best` is 0."""
+    best: float
+    worst: float
+    """What a gate compares with its limit."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Layer:
     """One node, taken alone. `upper` is infinite where it has no constant and None where we have no rule."""
 
@@ -34,6 +45,11 @@ class Layer:
     """The default bound on the map from the model's input to this layer's output."""
     inside: str | None = None
     """For a matrix that is no step of the graph, the layer that holds it. A limit on that name covers it."""
+    readings: Readings | None = None
+
+    @property
+    def worst_upper(self) -> float | None:
+        return self.readings.worst if self.readings else self.upper
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ from lipcheck.api.load import open_model
 from lipcheck.api.measure import measure
 from lipcheck.api.settings import Settings
 from lipcheck.gate import Limits, judge
+from lipcheck.report import require_eval_mode
 
 
 def proved(model, **options):
@@ -12,4 +13,6 @@ def proved(model, **options):
 
 
 def gate(model, *, max_bound=None, max_layer=None, **options):
-    return judge(proved(model, **options), Limits.of(max_bound=max_bound, max_layer=max_layer))
+    report = proved(model, **options)
+    require_eval_mode(report.assumptions)
+    return judge(report, Limits.of(max_bound=max_bound, max_layer=max_layer))

@@ -15,12 +15,12 @@ from lipcheck.ops.base import largest
 from lipcheck.ops.inner import InnerLayer, inner_layers
 from lipcheck.ops.sizefree import SizeFreeConv
 from lipcheck.proof.cost import multiplications
-from lipcheck.proof.paths import L2, Norm
+from lipcheck.proof.paths import L2, LINF, Norm
 from lipcheck.proof.replay import Proof
 from lipcheck.proof.sizes.readings import hides_layers
-from lipcheck.proof.stored import absolute_sum, replay_layer
+from lipcheck.proof.stored import absolute_sum, replay_layer, under_padding
 from lipcheck.ranks import Job, run_all
-from lipcheck.report import Layer
+from lipcheck.report import Layer, Readings
 from lipcheck.rounding import Number, float_above, log10_above
 from lipcheck.search.absolute import observed_gain
 from lipcheck.search.effort import Effort
@@ -108,13 +108,30 @@ def _observed_stored(
     return top * (1 - error) if layer.oriented else None
 
 
+def _readings(layer: StoredLayer, upper: float | None, norm: Norm) -> Readings | None:
+    """`upper` is for zero padding, for a dense layer, and for the worse of its two sides."""
+    if upper is None or isinstance(layer, InnerLayer):
+        return None
+    if layer.in_doubt == "table":
+        return Readings(option="table", best=0.0, worst=upper)
+    if layer.in_doubt == "padding" and layer.geometry and norm is not LINF:
+        return Readings(option="padding", best=upper, worst=under_padding(upper, layer.geometry, norm))
+    if layer.op == "linear" and not layer.oriented and norm is not L2:
+        weight = layer.read()
+        sums = [absolute_sum(replace(layer, oriented=True), side, norm)[0] for side in (weight, weight.T)]
+        return Readings(option="side", best=min(sums), worst=upper)
+    return None
+
+
 def stored_rows(
     layers: Sequence[StoredLayer], norm: Norm, choices: Choices, observer: Proposer | None
 ) -> list[Layer]:
     """Bounds that hold at every input size, unless a layer tells its own. One weight is read at a time."""
 
     def measure(layer: StoredLayer, own: Choices) -> Layer:
-        return replace(alone(layer, own), inside=layer.inside if isinstance(layer, InnerLayer) else None)
+        row = alone(replace(layer, geometry=None) if layer.in_doubt == "padding" else layer, own)
+        inside = layer.inside if isinstance(layer, InnerLayer) else None
+        return replace(row, inside=inside, readings=_readings(layer, row.upper, norm))
 
     def alone(layer: StoredLayer, own: Choices) -> Layer:
         unknown = Layer(

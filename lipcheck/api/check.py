@@ -19,7 +19,7 @@ from lipcheck.files import write_text
 from lipcheck.formats.model import Model
 from lipcheck.gate import Limits, judge, judge_module
 from lipcheck.ranks import rank
-from lipcheck.report import Check, Report
+from lipcheck.report import Check, Report, require_eval_mode
 
 if TYPE_CHECKING:
     from lipcheck.gate.baseline import Baseline
@@ -75,6 +75,7 @@ def check(
     if earlier:
         earlier.bound()
     model = open_model(module_or_path, settings)
+    require_eval_mode(model.assumptions)
     require_writable(model, certificate=certificate)
     modules, assumptions = _check_modules(model, settings, limits)
     try:

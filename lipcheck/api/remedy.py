@@ -63,7 +63,7 @@ def checked(model: Model, settings: Settings, limits: Limits, first: Measurement
     """`check` with these settings."""
     with deadline.within(settings.timeout):
         measured, report = decide(model, settings, limits, None, first=first)
-    return Verdict(_uninterrupted(measured), report.passed)
+    return Verdict(measured, report.passed)
 
 
 def checked_hard(model: Model, settings: Settings, limits: Limits, first: Measurement) -> Verdict:
@@ -84,11 +84,4 @@ def branched_bound(model: Model, settings: Settings, known: Measurement, excess:
     if settings.any_size or not (is_loose and box.is_finite and (box.hi > box.lo).sum() <= FEW_INPUTS):
         return None
     with deadline.within(settings.timeout):
-        return _uninterrupted(measure(model, replace(settings, tight=True, gap=_GAP, gains=False)))
-
-
-def _uninterrupted(measured: Measurement) -> Measurement:
-    """Branching ends quietly at Ctrl-C, and a remedy must not go on to write."""
-    if measured.findings.interrupted:
-        raise KeyboardInterrupt
-    return measured
+        return measure(model, replace(settings, tight=True, gap=_GAP, gains=False))

@@ -16,7 +16,7 @@ from lipcheck.api.settings import Settings
 from lipcheck.gate import Limits, judge
 from lipcheck.gate.claims import judge_claim
 from lipcheck.proof.certificate import Certificate
-from lipcheck.report import Report
+from lipcheck.report import Report, require_eval_mode
 
 SEARCHES = ("tight", "gap", "timeout")
 
@@ -55,6 +55,7 @@ def verify(
     settings, saved = Settings.of(**options), Certificate.load(certificate)
     earlier = None if baseline is None else baseline_of(baseline)
     model = open_model(module_or_path, settings)
+    require_eval_mode(model.assumptions)
     if model.graph is None:
         raise needs_graph("certificate")
     replaying = replace(settings, tight=False, gap=None, timeout=None)

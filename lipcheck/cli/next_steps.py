@@ -49,7 +49,7 @@ def with_next_steps(command: str, job: Job, document: Document) -> Document:
             *document.summary,
             Paragraph("Next, run:"),
             Commands(lines),
-            *_on_the_config(job, steps[-1]),
+            *_remarks(job, steps[-1]),
         ],
         cases=[
             replace(case, detail=case.detail + sentence) if case.failure else case for case in document.cases
@@ -57,15 +57,18 @@ def with_next_steps(command: str, job: Job, document: Document) -> Document:
     )
 
 
-def _on_the_config(job: Job, last: Step) -> Iterator[Paragraph]:
-    """Or the plain `lipcheck check` of a CI job would fail as before."""
+def _remarks(job: Job, last: Step) -> Iterator[Paragraph]:
+    if last.options.get("padding") != job.options.get("padding"):
+        yield Paragraph(
+            "That takes the kernels to be zero-padded, as in torch. If yours are not, name their mode."
+        )
     if job.config is None or last.command != "check":
         return
     before = in_force("check", Job(job.model, {"trust": job.options.get("trust")}, config=job.config))
     changes = [f"model: {last.model}"] * (last.model != job.model)
     changes += [
         f"{name}: {str(value).lower()}"
-        for name in ("tight", "gap", "tolerance")
+        for name in ("tight", "gap", "tolerance", "padding")
         if (value := last.options.get(name)) and value != before.get(name)
     ]
     if changes and any(name in before for name in _LIMITS):
@@ -84,6 +87,9 @@ def _after_check(job: Job, report: Json) -> list[Step]:
 
     if any(check["upper"] in (None, "inf") and check["log10_upper"] in (None, "inf") for check in failed):
         return []  # Only the user can name the range, the code or the part that is missing.
+    open_in = {layer["name"]: layer["readings"]["option"] for layer in report["layers"] if layer["readings"]}
+    if any(open_in.get(check["layer"]) == "padding" for check in failed):
+        return again(padding="zeros")
     if not options.get("tight") and any(_may_hold(check) for check in failed):
         return again(tight=True)
     if all(tolerances := [tolerance_for(float(check["upper"]), float(check["limit"])) for check in failed]):
@@ -153,6 +159,8 @@ def _after_rewrite(job: Job, result: Json) -> list[Step]:
     options = in_force("check", job) | {"certificate": None}
     target = job.options["target"]
     if job.options.get("per_layer"):
+        if any(layer["readings"] for layer in result["after"]["layers"]):
+            return []  # That gate would ask for the reading.
         options.setdefault("max_layer", dict.fromkeys(job.options.get("layer") or [EVERY_LAYER], target))
     elif result["after"]["network"]["status"] != "certified":
         return []

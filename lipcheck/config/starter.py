@@ -25,7 +25,9 @@ _BASELINE = """
 def starting_limits(report: Report, headroom: float) -> dict[str, float]:
     """The limits that the model can be proved to meet, each rounded up to three digits."""
     layers = [
-        math.inf if each.upper is None else each.upper for each in report.layers if each.kind == "linear"
+        math.inf if each.worst_upper is None else each.worst_upper
+        for each in report.layers
+        if each.kind == "linear"
     ]
     bounds = {
         "max_bound": report.network.upper if report.network.status == "certified" else None,

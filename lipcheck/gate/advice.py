@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from lipcheck.errors import UsageError
 from lipcheck.gate.limits import Limits
 from lipcheck.report import Check, Report, missing_flag
 
@@ -42,7 +43,30 @@ def advise(check: Check, report: Report, baseline: Baseline | None) -> str | Non
     return _on_network(check, report)
 
 
+def require_no_doubt(checks: Sequence[Check], report: Report) -> None:
+    """A gate that passes under one reading of a file and fails under another has no verdict."""
+    failed = [check for check in checks if check.verdict != "pass"]
+    questions = [_question(check, report) for check in failed]
+    if failed and all(questions):
+        more = f" and {len(failed) - 1} more" * (len(failed) > 1)
+        raise UsageError(f"{failed[0].name}{more}: {questions[0]}")
+
+
+def _question(check: Check, report: Report) -> str | None:
+    readings = next((layer.readings for layer in report.layers if layer.name == check.layer), None)
+    if readings is None or not readings.best <= check.limit * (1 + check.tolerance) < readings.worst:
+        return None
+    asked = {
+        "padding": "how the kernels pad. Give --padding zeros, as in torch, or your model's mode",
+        "side": "whether a layer is W x or x W. Give --side Wx or --side xW",
+        "table": f"whether this is a layer. If it is only looked up or added, give --table {check.layer}",
+    }[readings.option]
+    return f"The limit holds under one reading only, and the file does not tell {asked}."
+
+
 def _on_layer(check: Check, report: Report) -> str:
+    if question := _question(check, report):
+        return question
     rescale = "normalize --per-layer, which changes the function"
     if check.verdict == "violated":
         return f"A slope above the limit was observed. Retrain, raise the limit, or use {rescale}."

@@ -8,9 +8,9 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
-from lipcheck.gate.advice import advise, caveats
+from lipcheck.gate.advice import advise, caveats, require_no_doubt
 from lipcheck.gate.limits import Limits
-from lipcheck.report import Check, Comparison, Layer, Network, Report, Verdict, magnitude, require_eval_mode
+from lipcheck.report import Check, Comparison, Layer, Network, Report, Verdict, magnitude
 from lipcheck.rounding import error_of, float_above, log10_above, ratio, times, total
 
 if TYPE_CHECKING:
@@ -22,12 +22,12 @@ _GAIN_PER_LAYER = Decimal("1.01")
 
 def judge(report: Report, limits: Limits, baseline: Baseline | None = None) -> Report:
     """The report with a check for each limit on the network and its layers."""
-    require_eval_mode(report.assumptions)
     comparison = baseline.compare(report, limits.max_growth or 0.0) if baseline else None
     checks = tuple(
         replace(check, advice=advise(check, report, baseline))
         for check in _checks(report, limits, comparison)
     )
+    require_no_doubt(checks, report)
     return replace(
         report,
         checks=checks,
@@ -86,6 +86,9 @@ def _checks(report: Report, limits: Limits, comparison: Comparison | None) -> It
         )
         yield judge_network("max-growth", report, allowed, limits.tolerance)
     for layer, limit in limits.on_layers(report.layers):
+        if readings := layer.readings:  # A violation must be one under every reading, and so must a pass.
+            lower = None if readings.option == "table" else layer.lower
+            layer = replace(layer, lower=lower, upper=readings.worst, log10_upper=log10_above(readings.worst))
         yield _check(f"max-layer {layer.name}", layer, Decimal(limit), limits.tolerance)
 
 

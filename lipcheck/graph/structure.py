@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Literal
 
 from torch import Tensor
 
@@ -71,6 +72,8 @@ class StoredLayer:
     """Why the weight that the layer really uses is not known, and what to do. Then the layer has no bound."""
     oriented: bool = True
     """False where a dense layer may as well be (in, out), so that both readings count."""
+    in_doubt: Literal["padding", "table"] | None = None
+    """What else its file leaves open. With `padding`, the geometry is the worst that fits."""
 
     @property
     def kind(self) -> str:

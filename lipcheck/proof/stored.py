@@ -7,11 +7,11 @@ import math
 import torch
 from torch import Tensor
 
-from lipcheck.graph import Choices, StoredLayer
+from lipcheck.graph import Choices, ConvGeometry, StoredLayer
 from lipcheck.ops.base import largest
 from lipcheck.proof.absolute import sums_exactly
 from lipcheck.proof.paths import L2, LINF, Norm
-from lipcheck.rounding import error_of
+from lipcheck.rounding import error_of, float_above, root, times
 from lipcheck.spectral import Bound, dense_norm, size_free_conv_norm
 
 
@@ -38,6 +38,15 @@ def absolute_sum(layer: StoredLayer, weight: Tensor, norm: Norm) -> tuple[float,
     either = (is_conv and not geometry) or not layer.oriented
     top = max(rows, columns) if either else rows if (norm is LINF) != flipped else columns
     return top, 0.0 if sums_exactly(weight, top) else error_of(weight.numel())
+
+
+def under_padding(upper: float, geometry: ConvGeometry, norm: Norm) -> float:
+    """From a kernel's bound at every size under zero padding, its bound under this geometry's.
+
+    Padding P that makes at most c copies of an entry has |P| <= c in l1, sqrt(c) in l2 and 1 in l-infinity.
+    """
+    copies = math.prod(1 + sum(padding) for padding in geometry.padding)
+    return float_above(times(upper, 1 if norm is LINF else root(copies) if norm is L2 else copies))
 
 
 def _by_absolute_sums(layer: StoredLayer, weight: Tensor, norm: Norm) -> Bound:

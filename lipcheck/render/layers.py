@@ -16,12 +16,15 @@ _BELOW_THE_LINE = (
 def layer_table(layers: Sequence[Layer]) -> list[Block]:
     logs = [_factor(layer) for layer in layers]
     total, largest = sum(map(abs, logs)), max(map(abs, logs), default=0)
+    padded = any(layer.readings and layer.readings.option == "padding" for layer in layers)
+    uppers = ("Zero-padded", "Any padding") if padded else ("Upper",)
     rows = [
         (
             layer.name,
             layer.op,
             down(layer.lower),
             "no rule" if layer.upper is None else up(layer.upper, layer.log10_upper),
+            *[up(layer.worst_upper)] * padded,
             Bar(log / largest, f"{round(100 * log / total)}%") if log else "",
         )
         for layer, log in zip(layers, logs, strict=True)
@@ -30,7 +33,7 @@ def layer_table(layers: Sequence[Layer]) -> list[Block]:
     blocks: list[Block] = []
     if rows:
         blocks.append(
-            Table("Layers", ("Layer", "Op", "Lower", "Upper", "Share of log"), rows, text_columns=2)
+            Table("Layers", ("Layer", "Op", "Lower", *uppers, "Share of log"), rows, text_columns=2)
         )
     if hidden := len(layers) - len(rows):
         blocks.append(Paragraph(f"Not shown: {hidden} layers of bound 1. The JSON report has all.", "faint"))

@@ -95,9 +95,8 @@ def test_masks_tables_and_norms_still_pass(tmp_path):
     save_file({key: value.clone() for key, value in state.items()}, tmp_path / "m.safetensors")
     tables = ["w?e", "*cos_cached", "*positional_embedding", "*rel_pos_w"]
     assert lipcheck.check(tmp_path / "m.safetensors", max_layer=4, table=tables).passed
-    report = lipcheck.check(tmp_path / "m.safetensors", max_layer=4)
-    assert sum(check.verdict != "pass" for check in report.checks) == 5
-    assert "--table" in report.notices[0]
+    with pytest.raises(lipcheck.UsageError, match=r"and 4 more: .*--table"):
+        lipcheck.check(tmp_path / "m.safetensors", max_layer=4)
 
 
 @pytest.mark.parametrize("arch", [None, "chain"])
@@ -171,8 +170,8 @@ def test_stale_vectors_leave_both_axes_of_a_dense_layer(tmp_path, dim):
     ],
 )
 def test_the_layer_limit_covers_a_matrix_on_either_side(tmp_path, order, state):
-    report = lipcheck.check(saved(tmp_path / "m.pt", state), norm=order, max_layer=2)
-    assert report.checks[0].verdict == "unproved"
+    with pytest.raises(lipcheck.UsageError, match="--side"):
+        lipcheck.check(saved(tmp_path / "m.pt", state), norm=order, max_layer=2)
 
 
 def test_no_tensor_hides_another_of_the_same_name(tmp_path):

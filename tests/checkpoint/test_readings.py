@@ -36,7 +36,10 @@ def test_a_kernel_is_bounded_for_each_padding(tmp_path, kind, taps, size, geomet
     assert norm(jacobian) > 1.4
     for order in (2, 1, torch.inf):
         truth = torch.linalg.matrix_norm(jacobian, order).item() * (1 - 1e-12)
-        assert uppers(path, norm=order)["0"] >= truth
+        assert lipcheck.estimate(path, norm=order).layers[0].worst_upper >= truth
+        if truth > 1.1:
+            with pytest.raises(lipcheck.UsageError, match="--padding"):
+                lipcheck.check(path, norm=order, max_layer=0.99 * truth)
         assert lipcheck.estimate(path, norm=order, arch="chain").network.upper >= truth
     if (mode := geometry["padding_mode"]) != "circular":
         assert uppers(path, padding=mode)["0"] >= norm(jacobian) * (1 - 1e-12)

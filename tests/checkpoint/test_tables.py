@@ -1,7 +1,7 @@
 """A name does not take a matrix out of the layer limit unseen."""
 
 import json
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
@@ -22,8 +22,8 @@ ANGLES = torch.outer(torch.arange(6.0), torch.tensor([1, 0.1, 0.01]))
 )
 def test_a_vague_name_does_not_exempt_a_matrix(tmp_path, name):
     state = {"fc.weight": torch.eye(3), name if "." in name else f"net.{name}": BIG}
-    report = lipcheck.check(saved(tmp_path / "m.pt", state), max_layer=2)
-    assert [check.layer for check in report.checks if check.verdict != "pass"] == [list(state)[1]]
+    with pytest.raises(lipcheck.UsageError, match=f"--table {list(state)[1]}"):
+        lipcheck.check(saved(tmp_path / "m.pt", state), max_layer=2)
 
 
 def test_an_array_named_as_a_table_is_a_layer(tmp_path):
@@ -78,7 +78,8 @@ def test_masks_and_tables_that_broadcast_pass_and_each_is_named_as_an_assumption
 def test_a_table_is_one_only_if_no_dense_layer_fits_its_place(tmp_path, save, shapes, is_table):
     state = {f"{name}.weight": torch.eye(*s) * (1 if name == "fc" else 50) for name, s in shapes.items()}
     save(state, path := tmp_path / "m")
-    assert lipcheck.check(path, max_layer=2).passed == is_table
+    with nullcontext() if is_table else pytest.raises(lipcheck.UsageError, match="--table"):
+        assert lipcheck.check(path, max_layer=2).passed
     assert lipcheck.check(path, max_bound=2, arch="chain").passed == is_table
     assert lipcheck.check(path, max_layer=2, table=[*shapes.keys() - {"fc"}]).passed
 

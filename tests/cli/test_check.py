@@ -190,7 +190,7 @@ def test_a_kernel_that_spectral_norm_would_accept_fails_a_limit_of_one(cli):
     torch.save(layer, "m.pt")
     torch.save(layer.state_dict(), "w.pt")
     (sized,) = cli("check m.pt --input-shape 1,1,8,8 --max-layer 1 --format json").json["checks"]
-    (bare,) = cli("check w.pt --max-layer 1 --format json").json["checks"]
+    (bare,) = cli("check w.pt --padding zeros --max-layer 1 --format json").json["checks"]
     assert (sized["verdict"], sized["upper"]) == ("violated", pytest.approx(2.763620))
     assert (bare["verdict"], bare["upper"]) == ("unproved", pytest.approx(3, rel=1e-3))
 

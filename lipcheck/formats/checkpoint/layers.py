@@ -1,7 +1,7 @@
 """Finds the layers in a state dict. A matrix is a layer, is explained, or is listed without a bound."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -101,6 +101,9 @@ def weights_of(
         if tensor.dtype.is_floating_point or tensor.dtype.is_complex
     ]
     undecided = [key for key in layers if key in bare or (key in doubtful and key not in tables)]
+    padded = [key for key, layer in layers.items() if layer.geometry and not request.padding]
+    layers |= {key: replace(layers[key], in_doubt="padding") for key in padded}
+    layers |= {key: replace(layers[key], in_doubt="table") for key in undecided}
     return Weights(tensors, layers, oriented, tuple(state_dicts), tuple(unlisted), declared, tuple(undecided))
 
 

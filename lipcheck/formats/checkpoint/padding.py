@@ -23,10 +23,13 @@ def worst_geometry(op: str, shape: Shape, padding: str | None) -> ConvGeometry |
     return ConvGeometry(ones, tuple((count - 1, 0) for count in copies), ones, padding_mode="replicate")
 
 
-def padding_assumption(padding: str | None) -> str:
+def padding_assumption(padding: str | None, *, listed: bool) -> str:
+    """Where the layers are only `listed`, each has a figure for zero padding and one for the worst."""
     covered = {
         "zeros": "zero padding, by --padding",
         "circular": "circular padding that does not enlarge the output, by --padding",
         "reflect": "reflection padding, by --padding",
     }.get(str(padding), "zero, circular and reflection padding, and replication of k - 1 entries for k taps")
+    if listed and not padding:
+        covered = f"zero padding in `upper` and the product. A gate takes the figure for {covered}"
     return f"Kernels are bounded for every input size, and for {covered}."

@@ -122,7 +122,9 @@ def _assumptions(weights: Weights, request: Request) -> tuple[str, ...]:
     tables = [each.name for key, each in layers if each.kind == "embedding" and key not in weights.declared]
     declared = [key for key in weights.tensors if key in weights.declared]
     assumptions = {
-        padding_assumption(request.padding): any(each.op.startswith("conv") for _, each in layers),
+        padding_assumption(request.padding, listed=not request.arch): any(
+            each.op.startswith("conv") for _, each in layers
+        ),
         f"By --table, the user's word, these multiply nothing: {each_family(declared)}.": declared,
         "These are named as tables, and the config or the other layers' shapes agree, so they are kept out "
         f"of the product: {each_family(tables)}.": tables,
@@ -140,7 +142,7 @@ def _notices(weights: Weights, request: Request) -> tuple[str, ...]:
         "Choose one with --weights.": weights.state_dicts[1:],
         f"These may be tables, and count as dense layers: {some(undecided)}. If they multiply nothing, "
         "name them with --table.": undecided,
-        "The file does not tell how its kernels pad, so each bound covers the worst mode, which makes it 3 "
-        "times as large for a 3x3 kernel. For torch's default, give --padding zeros.": padded,
+        "The file does not tell how its kernels pad, so a limit has to hold under the worst mode, which is 3 "
+        "times the zero-padded bound for a 3x3 kernel. For torch's default, give --padding zeros.": padded,
     }
     return tuple(notice for notice, applies in notices.items() if applies)

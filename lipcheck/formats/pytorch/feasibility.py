@@ -14,12 +14,12 @@ def is_feasible(layer: ConvexQP) -> bool:
 
     The layer has checked its equalities, and meets them by least squares.
     """
-    if layer.G is None or layer.h is None or not len(layer.G):
+    if layer.G is None or layer.h is None or not (finite := layer.h.isfinite()).any():
         return True
     from scipy.linalg import null_space
     from scipy.optimize import linprog
 
-    G, h = _unit_rows(layer.G.double().numpy(), layer.h.double().numpy())
+    G, h = _unit_rows(layer.G[finite].double().numpy(), layer.h[finite].double().numpy())
     origin, free = np.zeros(G.shape[1]), np.eye(G.shape[1])
     if layer.A is not None and layer.b is not None and len(layer.A):
         A, b = _unit_rows(layer.A.double().numpy(), layer.b.double().numpy())
