@@ -116,7 +116,8 @@ def _flow(layer: NeuralODE, example: Tensor, record: Record, path: str) -> Op:
     t1 = float(layer.t1)
     f = _nested(_Field(layer.f, t1), [example, example.new_zeros(())], record)
     uses_time = f.consumers.get(f.inputs[1]) or f.inputs[1] in f.outputs
-    return OdeSolution(f if uses_time else replace(f, inputs=f.inputs[:1], names={}, unused=()), t1, path)
+    field = f if uses_time else replace(f, inputs=f.inputs[:1], names={}, unused=())
+    return OdeSolution(field, t1, path, layer.resolution)
 
 
 def _nested(f: nn.Module, examples: Sequence[Tensor], record: Record) -> Graph:

@@ -106,6 +106,7 @@ class OdeSolution(Nested):
     t1: float
     path: str = ""
     """The module that the keys of f's stored tensors are relative to."""
+    resolution: float = NeuralODE.resolution
     label = "neural_ode"
     precision = 1e-6
 
@@ -130,7 +131,8 @@ class OdeSolution(Nested):
         return super().run_error(output) + self.precision
 
     def solve(self, batch: Tensor) -> Tensor:
-        return NeuralODE(_StackedField(self.f), t1=self.t1, tol=self.precision / 1000)(batch)
+        field = _StackedField(self.f)
+        return NeuralODE(field, t1=self.t1, tol=self.precision / 1000, resolution=self.resolution)(batch)
 
     @property
     def bodies(self) -> Mapping[object, Body]:
