@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -52,10 +50,9 @@ class Pilot(Proposer):
         return self.answers[path]
 
     def _answer(self, path: str, question: object) -> Answer:
-        if isinstance(question, Slopes):
-            for_ranges = path.startswith("ranges/")
-            if self.is_late or (for_ranges and deadline.remaining() < self.left_after_ranges < math.inf):
-                return {}
+        if isinstance(question, Slopes) and path.startswith("ranges/") and deadline.is_set():
+            with deadline.within(deadline.remaining() - self.left_after_ranges):
+                return propose(question, self, path)
         if isinstance(question, Allowance):
             if (work := deadline.affordable(_LINEAR_SHARE)) <= DEFAULT_WORK or not self.is_worth_tuning():
                 return {}

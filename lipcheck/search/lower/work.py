@@ -13,7 +13,7 @@ from lipcheck.proof.cost import multiplications
 _ENTRY_COST = 30
 _NODE_COST = 500_000
 _CONV_COST, _UNFOLDING_COST = 50_000, 10
-"""A convolution in float64 takes its samples one by one, and copies the input for each tap."""
+"""A convolution in float64 takes its samples one by one, and copies the input for each tap. 3-d is slower."""
 _ITERATIONS = 100
 """Of a usual solver, for a value and its gradient."""
 _ITERATION_NODES, _ITERATION_ENTRY_COST = 2, 200
@@ -45,7 +45,8 @@ def _work(node: Node) -> int:
         return 8 * size * max(node.output.shape[-1], node.inputs[0].shape[-1])
     if isinstance(op, Conv):
         unfolded = multiplications(node) // max(1, node.output.shape[1])
-        return multiplications(node) + _UNFOLDING_COST * unfolded + _CONV_COST
+        slowness = 3 if len(node.output.shape) > 4 else 1
+        return multiplications(node) + slowness * (_UNFOLDING_COST * unfolded + _CONV_COST)
     if op.kind != "implicit":
         return multiplications(node)
     if isinstance(op, Contraction | OdeSolution):
