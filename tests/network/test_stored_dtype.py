@@ -184,12 +184,19 @@ def test_a_file_of_matrices_runs_in_their_dtype(tmp_path):
 
 
 def test_a_deep_network_loses_little_to_float32():
-    model, x = random_mlp(8, *[24] * 9, 3), torch.randn(2, 8, generator=torch.manual_seed(0))
+    model, x = random_mlp(8, *[32] * 14, 3), torch.randn(2, 8, generator=torch.manual_seed(0))
     for layer in model[::2]:
         layer.weight.data *= 2.5
     options = {"data": (x, model(x).argmax(1)), "radius": 0.01}
     single, double = (lipcheck.certify(model.to(dtype), **options).radii for dtype in (SINGLE, torch.float64))
     assert single == pytest.approx(double, rel=0.05) and min(single) > 0
+
+
+def test_no_neuron_is_split_for_a_margin_that_ties_take(monkeypatch):
+    monkeypatch.setattr("lipcheck.search.robustness.local.branch", None)
+    model = nn.Sequential(nn.ReLU(), linear_of([[1, 1], [0, 0]], [20, 15]), nn.Tanh())
+    result = lipcheck.certify(model, data=([[0.0, 0.0]], [0]), radius=1, tight=True)
+    assert result.radii == (0,) and result.attacked_accuracy == 1
 
 
 def test_when_the_time_is_up_every_sample_keeps_its_global_radius(monkeypatch):

@@ -39,6 +39,8 @@ class Attack:
         self.distance = torch.full_like(radii.x[:, 0], math.inf)
         """To each sample's nearest flip so far."""
         self.points = radii.x.clone()
+        self.closest = radii.scores.margins(radii.y)
+        """(samples, classes): the least margins that `press` has seen."""
         self._confirmed = self.distance.clone(), self.points.clone()
         nodes, coarsest = classifier.graph.nodes, classifier.ties.arithmetic.default[0]
         is_wide = coarsest == torch.float64 or any(node.op.kind == "implicit" for node in nodes)
@@ -82,7 +84,8 @@ class Attack:
             for count in range(_PRESS_STEPS):
                 if deadline.has_passed() or (self.distance[rows] <= radius).all():
                     return
-                gradient = self._observe(rows, rivals, step)[1]
+                lead, gradient = self._observe(rows, rivals, step)
+                self.closest[rows, rivals] = self.closest[rows, rivals].fmin(-lead.detach())
                 step = step.lerp(self._steepest(rows, gradient, limit), 3 / (count + 3 + bool(start)))
             self._observe(rows, rivals, step)
 

@@ -59,14 +59,22 @@ class LocalSearch:
         samples = samples[~(losses > _HOPELESS)]
         self.attempt(radii, samples, torch.full((len(samples),), radius, dtype=torch.float64), thorough=True)
 
-    def branch(self, radii: Radii, sample: Tensor, radius: float) -> None:
-        """The hardest rival first: one that cannot be settled makes the others pointless."""
+    def branch(self, radii: Radii, sample: Tensor, radius: float, closest: Tensor) -> None:
+        """The hardest rival first: one that cannot be settled makes the others pointless.
+
+        `closest` has the least margins that were seen within the radius. No split wins back roundoff, so
+        none is tried where that takes such a margin.
+        """
         choices = Proposer(self.effort).choices if self.work <= _MOST_WORK_TO_TUNE_RANGES else None
         means = replace(self.thorough, choices=choices)
         balls = next(self._balls(radii, sample, torch.tensor([radius], dtype=torch.float64), means), None)
         if balls is None:
             return
         self._tune(balls, _STEPS)
+        relaxation, objective = balls.relaxation, balls.objective
+        roundoff = (replace(relaxation, slips={}).lower(objective) - relaxation.lower(objective)).cpu()
+        if (balls.open & (closest.gather(1, balls.rivals) <= balls.level + roundoff / 2)).any():
+            return
         work = _BRANCH_WORK
         for row in balls.bounds[0].argsort()[:_MOST_TUNED_RIVALS].tolist():
             if balls.open[0, row] and balls.relaxation.envelopes:

@@ -160,7 +160,7 @@ class Certifier:
         if self.local:
             self.local.insist(radii, samples := undecided(), radius, losses[samples])
             for sample in undecided()[:, None] if self.effort.tight else ():
-                self.local.branch(radii, sample, radius)
+                self.local.branch(radii, sample, radius, attack.closest[sample])
             self.local.widen(radii, attack.distance.where(correct, 0.0), tried, losses, count)
         outcome = self._outcome(radii, predictions, attack.distance, blamed, notices)
         return replace(outcome, witnesses=[attack.points[correct & (attack.distance <= radius)]] * witnesses)
