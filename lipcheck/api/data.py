@@ -17,9 +17,6 @@ from lipcheck.graph import Graph, Shape
 
 Array = np.ndarray | Tensor
 
-MOST_ENTRIES = 2**28
-"""In one array of a file: 2 GiB in float64, from what may be a few kilobytes on disk."""
-
 
 @dataclass(frozen=True, eq=False)
 class Samples:
@@ -32,7 +29,7 @@ def read_stored(data: Any, *, labels: bool) -> tuple[Array, Array | None]:
     """x and any labels in their own dtypes, from an .npz path, an (x, y) pair, or x alone."""
     if isinstance(data, str | os.PathLike):
         arrays = read_npz(data, ["x", "y"] if labels else ["x"], ["y"])
-        x, y = _within_limit(data, "x", arrays), _within_limit(data, "y", arrays) if "y" in arrays else None
+        x, y = arrays["x"], arrays.get("y")
     else:
         x, y = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
     if labels and y is None:
@@ -41,15 +38,6 @@ def read_stored(data: Any, *, labels: bool) -> tuple[Array, Array | None]:
     if not x.shape or len(x) == 0:
         raise UsageError("The data's x must hold at least one sample.")
     return x, y if isinstance(y, Array | None) else as_numbers(y, "The data's y")
-
-
-def _within_limit(path: str | os.PathLike[str], name: str, arrays: dict[str, np.ndarray]) -> np.ndarray:
-    if (entries := arrays[name].size) > MOST_ENTRIES:
-        raise UsageError(
-            f"{path} holds {entries:,} numbers in {name}, past the limit of {MOST_ENTRIES:,}. "
-            "Use a part of it."
-        )
-    return arrays[name]
 
 
 def _widened(x: Array) -> Tensor:
@@ -92,7 +80,7 @@ def fitted(x: Tensor, graph: Graph) -> Tensor:
 def read_inputs(data: Any, graph: Graph) -> Tensor:
     """x alone, whatever else the data holds."""
     if isinstance(data, str | os.PathLike):
-        data = _within_limit(data, "x", read_npz(data, ["x"]))
+        data = read_npz(data, ["x"])["x"]
     x, _ = read_stored((data[0] if isinstance(data, tuple) and len(data) == 2 else data, None), labels=False)
     _require_fit(x, graph)
     return fitted(_widened(x), graph)

@@ -210,11 +210,8 @@ def test_when_the_time_is_up_every_sample_keeps_its_global_radius(monkeypatch):
     assert not whole.notices
 
 
-@pytest.mark.parametrize(
-    ("shape", "message"), [((9, 3), "Each sample"), ((8, 2), "y must"), ((20, 2), "limit")]
-)
+@pytest.mark.parametrize(("shape", "message"), [((9, 3), "Each sample"), ((8, 2), "y must")])
 def test_data_is_checked_before_it_is_widened(shape, message, tmp_path, monkeypatch):
-    monkeypatch.setattr("lipcheck.api.data.MOST_ENTRIES", 30)
     monkeypatch.setattr("lipcheck.api.data._widened", None)
     np.savez(file := tmp_path / "data.npz", x=np.zeros(shape, np.int8), y=np.zeros(9, np.int8))
     with pytest.raises(lipcheck.LipcheckError, match=message):
