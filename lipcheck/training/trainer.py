@@ -23,7 +23,7 @@ _DESCENT = 0.4
 """The share of a run in which the goal moves down to the target."""
 _LEAST_SLOPES, _SMOOTHING = (0.95, 0.1), 0.1
 _URGENCY, _LARGEST_GROWTH, _PRICES = 5.0, 0.05, (1e-2, 1e3)
-_SLACK, _FADING = 0.02, 20.0
+_SLACK, _SAMPLED_SLACK, _FADING = 0.02, 0.2, 20.0
 """Further below the goal the price fades, or the weights would fall faster than scaling lifts them."""
 
 _MOST_SHRINKS, _LARGEST_STRETCH, _FLAT = 30, 1.0, 1e-3
@@ -142,7 +142,8 @@ class Trainer:
         bound_by_stretch, *bound_by = _gradients(log_bound, [self.weights.stretches, *moves, *multipliers])
         excess = log_bound.item() - goal
         self._steer(excess, loss_by_stretch.tolist(), bound_by_stretch.tolist(), pace)
-        price = max(self.price, 0.0) * math.exp(_FADING * min(excess + _SLACK, 0.0))
+        slack = _SAMPLED_SLACK if self.bound.ellipsoid.is_sampled else _SLACK  # Sampling alone may read low.
+        price = max(self.price, 0.0) * math.exp(_FADING * min(excess + slack, 0.0))
         for move, by_loss, by_bound in zip(moves, loss_by, bound_by, strict=False):
             move.grad = by_loss.add(by_bound, alpha=price)
         for multiplier, by_bound in zip(multipliers, bound_by[len(moves) :], strict=True):
