@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import lipcheck
-from lipcheck.api import remedy
 from lipcheck.errors import RewriteError
+from lipcheck.progress import listen
 from tests.models import Lambda, linear_of, random_mlp
 
 REMEDIES = pytest.mark.parametrize("command", [lipcheck.normalize, lipcheck.finetune])
@@ -60,17 +60,16 @@ def test_a_loose_bound_on_a_region_does_not_decide_the_factor():
 
 
 @REMEDIES
-def test_ctrl_c_during_the_first_proof_ends_the_run(command, tmp_path, monkeypatch):
-    def interrupted(*args, **kwargs):
-        measured, report = decide(*args, **kwargs)
-        object.__setattr__(measured.findings, "interrupted", True)
-        return measured, report
+def test_ctrl_c_during_the_first_proof_ends_the_run(command, tmp_path):
+    def interrupt(task, *_):
+        if task == "Branching" and not sent:
+            sent.append(task)
+            raise KeyboardInterrupt
 
-    decide = remedy.decide
-    monkeypatch.setattr(remedy, "decide", interrupted)
-    torch.save(uneven(), path := tmp_path / "m.pt")
-    with pytest.raises(KeyboardInterrupt):
-        command(path, target=1, **BOX)
+    sent = []
+    torch.save(cancelling(), path := tmp_path / "m.pt")
+    with listen(interrupt), pytest.raises(KeyboardInterrupt):
+        command(path, target=1.1, **BOX)
     assert list(tmp_path.iterdir()) == [path]
 
 
