@@ -281,6 +281,14 @@ def test_a_model_that_may_be_lost_is_not_replaced(file, target, folder):
     assert contents(folder) == before
 
 
+@pytest.mark.parametrize("options", [{}, {"padding": "zeros"}], ids=str)
+def test_rescaled_kernels_pass_the_gate_under_the_same_reading(options, folder):
+    torch.save({"conv.weight": torch.ones(2, 1, 3, 3)}, "a.pt")
+    result = lipcheck.normalize("a.pt", target=1, per_layer=True, **options)
+    assert lipcheck.check(result.output, max_layer=1, **options)
+    assert (result.after.layers[0].upper > 0.99) == bool(options)
+
+
 def test_tied_weights_and_metadata_survive(folder):
     weight = 3 * torch.eye(2)
     torch.save({"a.weight": weight, "b.weight": weight}, "a.pt")

@@ -38,7 +38,15 @@ def rescale_layers(original: Trial, goal: Goal, chosen: Collection[str]) -> Outc
         if not pending:
             break
         lift = margin + math.log(max(pending.values()) / goal.target)
-    return Outcome(trial, notices=_tied(original, trial, chosen))
+    return Outcome(trial, notices=(*_tied(original, trial, chosen), *_on_padding(trial.report, chosen)))
+
+
+def _on_padding(report: Report, chosen: Collection[str]) -> tuple[str, ...]:
+    is_open = any(each.name in chosen and each.worst_upper != each.upper for each in report.layers)
+    return (
+        "The kernels meet the target however they pad. With --padding zeros, here and in `lipcheck check`, "
+        "they need to shrink less.",
+    ) * is_open
 
 
 def _require_bounds(report: Report, chosen: Collection[str]) -> None:
@@ -51,8 +59,9 @@ def _require_bounds(report: Report, chosen: Collection[str]) -> None:
 
 
 def _norms(report: Report, chosen: Collection[str]) -> dict[str, float]:
-    layers = [layer for layer in report.layers if layer.name in chosen]
-    return {layer.name: math.inf if layer.upper is None else layer.upper for layer in layers}
+    """What a gate compares with its limit: the bound under the worst reading that the file leaves open."""
+    uppers = {layer.name: layer.worst_upper for layer in report.layers if layer.name in chosen}
+    return {name: math.inf if upper is None else upper for name, upper in uppers.items()}
 
 
 def with_factors(
