@@ -11,6 +11,7 @@ from torch import Tensor
 from lipcheck.analysis.layers import node_rows, observed_norms, stored_rows
 from lipcheck.errors import LipcheckError
 from lipcheck.graph import Graph, NoBound, Node, StoredLayer
+from lipcheck.ops.implicit.patience import briefly
 from lipcheck.ops.roots import RootOfSquares
 from lipcheck.proof.certificate import Certificate
 from lipcheck.proof.paths import Norm
@@ -64,6 +65,7 @@ def analyse_weights(
     )
 
 
+@briefly()
 def analyse(
     problem: Problem, effort: Effort, *, data: Tensor | None = None, certificate: Certificate | None = None
 ) -> Findings:

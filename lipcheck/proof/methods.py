@@ -1,11 +1,12 @@
-"""Lets a search leave out a method for which there is no time. The bound is the least of the others."""
+"""Lets a search leave out or shorten a method that it has no time for."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from decimal import Decimal
 
-from lipcheck.graph import Choices
+from lipcheck.graph import Choices, Unproved
+from lipcheck.graph.choices import entry
 from lipcheck.proof.paths import Norm
 
 
@@ -15,6 +16,17 @@ class Method:
 
     known: Decimal
     norm: Norm
+
+
+class Time:
+    """Asks for the most `work` that a method may spend. No answer sets no limit."""
+
+
+def within_time(work: float, choices: Choices) -> float:
+    try:
+        return min(work, max(0.0, entry(choices.at("time").ask(Time()), "work", ()).item()))
+    except Unproved:
+        return work
 
 
 def is_omitted(name: str, known: Decimal, norm: Norm, choices: Choices) -> bool:

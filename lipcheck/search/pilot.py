@@ -7,18 +7,19 @@ from torch import Tensor
 
 from lipcheck import deadline
 from lipcheck.graph import Answer
+from lipcheck.graph.box import exact
 from lipcheck.ops.implicit.multiplier import EquilibriumMultiplier
 from lipcheck.proof.ellipsoid.bounds import Attempt
 from lipcheck.proof.ellipsoid.check import Multipliers, Ratio
 from lipcheck.proof.linear.tuned import DEFAULT_WORK, Allowance, Slopes
-from lipcheck.proof.methods import Method
+from lipcheck.proof.methods import Method, Time
 from lipcheck.proof.problem import Problem
 from lipcheck.rounding import float_above
 from lipcheck.search.effort import Effort
 from lipcheck.search.lower import SlopeSearch
 from lipcheck.search.proposer import Proposer, led, propose
 
-_TIMED = (Method, Allowance, Slopes, Attempt, Multipliers, Ratio, EquilibriumMultiplier)
+_TIMED = (Method, Time, Allowance, Slopes, Attempt, Multipliers, Ratio, EquilibriumMultiplier)
 """Questions that every rank asks, and whose answers depend on the clock."""
 _QUICK_SHARE, _RANGES_SHARE, _LINEAR_SHARE = 0.25, 0.3, 0.25
 
@@ -26,6 +27,11 @@ _QUICK_SHARE, _RANGES_SHARE, _LINEAR_SHARE = 0.25, 0.3, 0.25
 @propose.register
 def _method(question: Method, proposer: Proposer, path: str) -> Answer:
     return {"omitted": torch.tensor(1)} if proposer.is_late else {}
+
+
+@propose.register
+def _time(question: Time, proposer: Proposer, path: str) -> Answer:
+    return {"work": exact(max(DEFAULT_WORK, deadline.affordable(0.5)))} if deadline.is_set() else {}
 
 
 class Pilot(Proposer):

@@ -29,6 +29,7 @@ from lipcheck.formats.pytorch.solver_steps import RecordNested, record_as_steps
 from lipcheck.formats.pytorch.state import outside_randomness, preserved, switch_to_eval
 from lipcheck.formats.pytorch.tape import Alias, Escape, Place, Slot, Step, Tape, Unseen
 from lipcheck.graph import Const
+from lipcheck.ops.implicit.patience import briefly
 
 _UNREPEATABLE = (
     "the model acts differently from call to call: it keeps state, draws random numbers or reads its input "
@@ -237,6 +238,7 @@ def passes_of(
 ) -> Iterator[Passes]:
     """In eval mode unless `as_it_is`, with no gradients, autocast or compilation. Nothing stays changed."""
     with ExitStack() as stack:
+        stack.enter_context(briefly())
         stack.enter_context(torch.inference_mode(False))
         # No gradient is taped either way, but TorchScript takes the fused attention path if they are off.
         scripted = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import count
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from lipcheck.nn.ode import NeuralODE
 from lipcheck.ops.base import NoBound, Site
 from lipcheck.ops.implicit.expansion import bounded_apart, expansion_rate
 from lipcheck.ops.implicit.held_time import at_one_time
+from lipcheck.ops.implicit.patience import allow, solver_for
 from lipcheck.ops.implicit.solved import Solved
 from lipcheck.rounding import Number, exp, float_above, ratio, times, total
 
@@ -25,9 +27,10 @@ class _Stacked(nn.Module):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
-        self.graph = graph
+        self.graph, self.calls = graph, count(1)
 
     def forward(self, *batches: Tensor) -> Tensor:
+        allow(next(self.calls))
         return run_batch(self.graph, batches)[0]
 
 
@@ -75,7 +78,7 @@ class Contraction(Nested):
 
     def solve(self, batch: Tensor) -> Tensor:
         f, shape = _Stacked(self.f), self.f.inputs[0].shape
-        layer = FixedPoint(lambda z, _: f(z, batch))  # type: ignore[arg-type]
+        layer = FixedPoint(lambda z, _: f(z, batch), solver=solver_for(self.f.inputs[0].size))  # type: ignore[arg-type]
         return layer(batch.new_zeros(len(batch), *shape))
 
     @property

@@ -21,6 +21,7 @@ from lipcheck.proof.linear.network import Map, Network, Nonlinearity
 from lipcheck.proof.linear.outlines import Sector, function
 from lipcheck.proof.linear.propagation import Means, Propagation
 from lipcheck.proof.linear.tuned import DEFAULT_WORK, allowance
+from lipcheck.proof.methods import within_time
 from lipcheck.proof.paths import L2, LINF
 from lipcheck.proof.problem import Problem
 from lipcheck.proof.ranges import Ranges, confine, regions_of
@@ -34,7 +35,7 @@ def jacobian_bound(problem: Problem, ranges: Ranges, choices: Choices) -> Decima
     if problem.norm is L2 or not is_affordable(graph):
         return None
     allowed = allowance(choices.at("work"))
-    work = max(allowed, _WORK_ON_A_RANGE * problem.box.is_finite)
+    work = within_time(max(allowed, _WORK_ON_A_RANGE * problem.box.is_finite), choices)
     network = lowered(graph, choices.device)
     output = network.joined(graph.outputs)
     if (

@@ -1,0 +1,41 @@
+"""A solve that only compares a reading or observes a slope may give up early. No proof rests on one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from lipcheck.errors import ConvergenceError
+
+MOST_EVALUATIONS = 6000
+"""Of f, in one brief solve. A stiff equation can ask for twenty times as many."""
+_LARGEST_NEWTON_STATE = 128
+
+
+@dataclass
+class _Patience:
+    evaluations: int
+
+
+_patience: ContextVar[_Patience | None] = ContextVar("patience", default=None)
+
+
+@contextmanager
+def briefly() -> Iterator[None]:
+    token = _patience.set(_patience.get() or _Patience(MOST_EVALUATIONS))
+    try:
+        yield
+    finally:
+        _patience.reset(token)
+
+
+def allow(evaluations: int) -> None:
+    """Raises ConvergenceError. The next solve would most likely fail as well, so it gets less."""
+    if (patience := _patience.get()) and evaluations > patience.evaluations:
+        patience.evaluations //= 2
+        raise ConvergenceError(f"its solver needs {evaluations:,} evaluations or more")
+
+
+def solver_for(state: int) -> str:
+    """A Jacobian costs a pass of f for each entry of the state, and a contraction needs none."""
+    return "anderson" if _patience.get() and state > _LARGEST_NEWTON_STATE else "auto"
