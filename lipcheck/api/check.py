@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+from lipcheck import deadline
 from lipcheck.api.decision import decide
 from lipcheck.api.destinations import File
 from lipcheck.api.load import ModelLike, open_model, open_parts
@@ -108,9 +109,11 @@ def _check_modules(model: Model, settings: Settings, limits: Limits) -> tuple[li
     checks: list[Check] = []
     assumptions: list[str] = []
     chosen = limits.on_modules(model.parts)
-    for name, part in open_parts(model, list(chosen)):
+    for done, (name, part) in enumerate(open_parts(model, list(chosen))):
         limit = chosen[name]
-        _, report = decide(part, alone, Limits.of(max_bound=limit, tolerance=limits.tolerance), None)
+        # The parts and then the network share what is left of a timeout.
+        with deadline.share(1 / (len(chosen) - done + 1)):
+            _, report = decide(part, alone, Limits.of(max_bound=limit, tolerance=limits.tolerance), None)
         checks.append(judge_module(name, report, limit, limits.tolerance))
         assumptions += report.assumptions
     return checks, assumptions

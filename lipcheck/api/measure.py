@@ -65,7 +65,7 @@ class Measurement:
         """The two inputs are in the model's own units, and the slope in those of the report."""
         witness, graph = self.findings.witness, self.graph
         if graph is None or witness is None:
-            raise UsageError("No slope was observed, as the model cannot be run here. Leave out --witness.")
+            raise UsageError("No slope was observed, so there is no pair to save. Leave out --witness.")
         shape = graph.inputs[0].shape if len(graph.inputs) == 1 else (-1,)
         first, second = in_model_units(torch.stack([witness.first, witness.second]), graph, self.settings)
         path = Path(path).expanduser()
