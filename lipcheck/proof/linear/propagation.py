@@ -182,6 +182,8 @@ class Propagation:
         lower, upper = rule.lines(outline)
         offsets = (outline.low - lower * outline.x).amin(0), (outline.high - upper * outline.x).amax(0)
         anchor, weights = centre, None
+        if columns.shape[1] * self.network.sizes[variable] > 2 * _MOST_FORM_ENTRIES:
+            self.ellipsoids = None  # Each column would add a generator.
         if self.ellipsoids:
             self._keep_signs(step.source)
             few, many = sorted((columns.shape[1], self.ellipsoids.symbols))
