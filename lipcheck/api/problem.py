@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -71,15 +72,22 @@ def problem_of(model: Model, settings: Settings) -> Problem:
         inputs = dict(zip(graph.inputs, reading.inputs, strict=True))
         return with_input_units(
             with_output_units(reading, common, divisors),
-            Region({inputs[value]: box for value, box in region.boxes.items()}, region.ball),
+            replace(region, boxes={inputs[value]: box for value, box in region.boxes.items()}),
             {inputs[value]: scale for value, scale in scales.items()},
         )
 
     others = _at_other_sizes(model, graph, settings) if settings.any_size else ()
-    resized, box, subset = tuple(posed(each)[0] for each in others), settings.input_range, None
-    if isinstance(box, PropertyBox) and box.members:
-        subset = Subset(box.members, input_units(graph, settings), Problem(graph, region).box)
-    return Problem(*posed(graph), settings.norm, settings.any_size, resized, subset)
+    resized = tuple(posed(each)[0] for each in others)
+    return Problem(
+        *posed(graph), settings.norm, settings.any_size, resized, subset_of(graph, region, settings)
+    )
+
+
+def subset_of(graph: Graph, region: Region, settings: Settings) -> Subset | None:
+    """For a property whose inputs do not fill their box."""
+    if not isinstance(box := settings.input_range, PropertyBox) or not box.members:
+        return None
+    return Subset(box.members, input_units(graph, settings), Problem(graph, region).box)
 
 
 def _at_other_sizes(model: Model, graph: Graph, settings: Settings) -> Iterator[Graph]:

@@ -36,6 +36,8 @@ class Region:
 
     boxes: Mapping[Value, Box] = field(default_factory=dict)
     ball: Ball | None = None
+    is_private: bool = False
+    """It lies around a user's sample, so no place in it may be stored."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -49,7 +49,7 @@ def with_input_units(graph: Graph, region: Region, scales: Mapping[Value, Tensor
         inputs.append(value)
         if box is not None:
             boxes[value] = _divided(box, scale)
-    return replace(graph, inputs=tuple(inputs), nodes=(*nodes, *graph.nodes)), Region(boxes, region.ball)
+    return replace(graph, inputs=tuple(inputs), nodes=(*nodes, *graph.nodes)), replace(region, boxes=boxes)
 
 
 def _divided(box: Box, scale: Tensor) -> Box:
@@ -72,7 +72,7 @@ def within_ball(graph: Graph, boxes: Mapping[Value, Box], ball: Ball) -> Region:
             (centre + ball.radius).nextafter(exact(math.inf)),
         )
         narrowed[value] = cube.within(boxes[value].lo, boxes[value].hi) if value in boxes else cube
-    return Region(narrowed, None if ball.norm.order == math.inf else ball)
+    return Region(narrowed, None if ball.norm.order == math.inf else ball, is_private=True)
 
 
 def compact(tensor: Tensor) -> Tensor:

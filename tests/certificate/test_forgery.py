@@ -117,7 +117,9 @@ def test_a_tree_of_splits_and_tuned_slopes(norm):
     torch.manual_seed(1)
     model = random_mlp(2, 8, 8, 2)
     graph = lipcheck.load(model).graph
-    problem = Problem(graph, Region({graph.inputs[0]: Box.of(-1.0, 1.0)}), NORMS[norm])
+    problem = Problem(
+        graph, Region({graph.inputs[0]: Box.of(-1.0, 1.0)}, is_private=norm == "inf"), NORMS[norm]
+    )
     slope = lipcheck.estimate(model, input_range=(-1, 1), norm=norm, gap=0.01).network.lower
     assert "tree" in assert_unforgeable(problem, slope, random.Random(0), gap=0.01)
 

@@ -109,14 +109,25 @@ class Multipliers:
 
 
 def replay_tree(network: Network, norm: Norm | None, answer: Answer) -> Tensor:
-    """The largest of each of `measure`'s quantities over the leaves. Raises Unproved."""
+    """The largest of each of `measure`'s quantities over the leaves. Raises Unproved.
+
+    A threshold that `is_share` marks says how far along its variable's whole range the cut lies.
+    """
     answer = {**_NO_SPLITS, **answer}
     parent = entry(answer, "parent", (-1,), torch.int64)
     shape, first = (len(parent),), len(roots(network)[0])
-    tree = Tree(parent, entry(answer, "variable", shape, torch.int64), entry(answer, "threshold", shape))
+    variable, threshold = entry(answer, "variable", shape, torch.int64), entry(answer, "threshold", shape)
     is_later = parent >= first + 2 * torch.arange(len(parent))
-    if (is_later | (parent < 0) | (tree.variable < 0) | (tree.variable >= len(network.lo))).any():
+    if (is_later | (parent < 0) | (variable < 0) | (variable >= len(network.lo))).any():
         raise Unproved
+    if "is_share" in answer:
+        lo, hi = network.lo.cpu()[variable], network.hi.cpu()[variable]
+        threshold = threshold.where(
+            entry(answer, "is_share", shape, torch.int64) == 0, lo.lerp(hi, threshold)
+        )
+        if not threshold.isfinite().all():
+            raise Unproved
+    tree = Tree(parent, variable, threshold)
     refutations, lipsdp = (
         Multipliers.read(answer, name, len(network.lo)) for name in ("refutation", "lipsdp")
     )

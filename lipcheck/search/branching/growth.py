@@ -23,6 +23,7 @@ from lipcheck.search.branching import points
 from lipcheck.search.branching.assess import FEW_INPUTS, Aims, assess
 from lipcheck.search.branching.frontier import Frontier, Rows
 from lipcheck.search.branching.goals import Constant, Gains, Goal, target_of
+from lipcheck.search.branching.scores import as_shares
 from lipcheck.search.lower.work import pass_work
 from lipcheck.search.proposer import Proposer, led, propose
 
@@ -129,8 +130,11 @@ class _Growth:
         if self.proposer.is_violated or (frontier.upper >= self.goal.known).all():
             return {}
         needed = frontier.upper.where(frontier.upper < self.goal.known, torch.inf)
+        answer = frontier.answer(self.roots, needed)
+        if self.goal.problem.region.is_private and not self.network.projective:
+            answer = {**answer, **as_shares(self.network, answer["variable"], answer["threshold"])}
         # The ranks share the replay, so they must hold the same tree.
-        return exchange(frontier.answer(self.roots, needed) if rank() == 0 else {})[0]
+        return exchange(answer if rank() == 0 else {})[0]
 
     @contextmanager
     def _ctrl_c_between_rounds(self) -> Iterator[None]:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
+from lipcheck.graph import Answer
 from lipcheck.proof.branching.cells import Cells
 from lipcheck.proof.branching.jacobians import Derivatives
 from lipcheck.proof.branching.network import Network
 
 _KINK_SHARE, _CROWD = 0.3, 24
 """A kink is cut if it has that share of the best input's score, while so few neurons are unstable."""
+_SHARE_STEPS = 2**40
+"""Coarser than float64, whose roundoff would tell how large the centre's entries are."""
 
 
 def neuron_scores(network: Network, found: Derivatives, excess: Tensor | None, backward: bool) -> Tensor:
@@ -54,14 +59,35 @@ def _thresholds(network: Network, cells: Cells) -> tuple[Tensor, Tensor]:
         (hi - lo).isfinite(), (2 * lo.abs() + 1).where(lo > -torch.inf, -2 * hi.abs() - 1)
     )
     middle, is_kink = middle.nan_to_num(0.0, 0.0, 0.0), torch.zeros_like(lo, dtype=torch.bool)
+    for span, place in _kinks(network):
+        inside = (lo[:, span] < place) & (place < hi[:, span])
+        middle[:, span] = place.where(inside, middle[:, span])
+        is_kink[:, span] |= inside
+    return middle, is_kink
+
+
+def _kinks(network: Network) -> Iterator[tuple[slice, Tensor]]:
     for layer, span in zip(network.layers, network.spans[1:], strict=True):
         if not all(map(callable, layer.curve.pieces)):
             for knot in layer.curve.knots:
-                place = torch.as_tensor(knot, dtype=torch.float64).expand(layer.shape).flatten().to(lo)
-                inside = (lo[:, span] < place) & (place < hi[:, span])
-                middle[:, span] = place.where(inside, middle[:, span])
-                is_kink[:, span] |= inside
-    return middle, is_kink
+                yield (
+                    span,
+                    torch.as_tensor(knot, dtype=torch.float64).expand(layer.shape).flatten().to(network.lo),
+                )
+
+
+def as_shares(network: Network, variable: Tensor, threshold: Tensor) -> Answer:
+    """Thresholds as shares of their variables' ranges, as the midpoints of a ball spell out its centre.
+
+    A kink is the model's own number, and must be met exactly.
+    """
+    lo, hi = network.lo.cpu()[variable], network.hi.cpu()[variable]
+    share = ((threshold - lo) / (hi - lo) * _SHARE_STEPS).round() / _SHARE_STEPS
+    is_share = (hi - lo).isfinite() & share.isfinite()
+    for span, place in _kinks(network):
+        at_kink = torch.full_like(network.lo, torch.nan).slice_scatter(place, 0, span.start, span.stop)
+        is_share &= threshold != at_kink.cpu()[variable]
+    return {"threshold": share.where(is_share, threshold), "is_share": is_share.long()}
 
 
 def best_split(network: Network, cells: Cells, scores: Tensor, gains: Tensor) -> tuple[Tensor, Tensor]:
