@@ -82,7 +82,7 @@ class Model:
     stored: Callable[[str], Tensor] = field(default=not_stored, repr=False)
     """The tensor that a `Const.source` names, as eval mode uses it. Do not write into it."""
     twins: Callable[[], list[str]] = field(default=list, repr=False)
-    """The files in a model's folder that hold its weights once more, and that `write` leaves out."""
+    """The files in a folder that hold its weights once more, and that the last `write` changed alike."""
 
     def to_module(self) -> nn.Module:
         """A runnable module in eval mode. Raises ModelError for a file that holds only weights."""

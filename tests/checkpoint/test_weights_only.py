@@ -140,9 +140,19 @@ def test_the_effective_weight_is_read_and_scaled(tmp_path, layout, make):
     assert layer.name == "0"
     torch.testing.assert_close(layer.read(), model[0].weight)
 
+    if "spectral_norm" in layout:
+        with pytest.raises(RewriteError, match="would undo"):
+            rewritten(path, dict.fromkeys(layer.sources, 0.25))
+        return
     fresh = build().eval()
     fresh.load_state_dict(torch.load(rewritten(path, dict.fromkeys(layer.sources, 0.25))), strict=True)
     torch.testing.assert_close(fresh(x), before / 4)
+
+
+def test_a_weight_that_training_computes_afresh_is_not_rescaled(tmp_path):
+    state = {"weight_orig": 4 * torch.eye(2), "weight_u": torch.tensor([1.0, 0.0]), "weight": torch.eye(2)}
+    with pytest.raises(RewriteError, match="would undo"):
+        rewritten(saved(tmp_path / "m.pt", state), {"weight": 0.5})
 
 
 def test_stale_power_vectors_count_as_stored(tmp_path):

@@ -20,7 +20,6 @@ from lipcheck.rounding import error_of
 COMPUTED_ERROR = 1e-7
 """At least the relative error in the norm of a weight that is put together here, in float64."""
 
-_POWER_STEPS = 20
 _ALIGNED = 0.9
 _MAIN_PART = re.compile(
     r"(?P<owner>(?:.*\.)?)parametrizations\.(?P<leaf>\w+)\.original0?|(?P<name>.+)_(?P<suffix>orig|bar|g)"
@@ -37,12 +36,12 @@ class Effective:
     """None where only the model's code can compute it."""
     lever: Hashable | None
     """The address of the stored tensor that scales it, if there is one."""
-    power: int = 1
-    """Multiplying the lever by c ** power multiplies this tensor by c."""
     error: Callable[[], float] = lambda: 0.0
     """At least the relative error in the norm of what `read` gives."""
     assign: Callable[[Tensor], Edits] | None = None
     """What to store so that it takes a new value."""
+    is_normalized: bool = False
+    """By spectral_norm, which a forward pass in training mode does afresh."""
 
     @property
     def size(self) -> int:
@@ -63,7 +62,7 @@ def effective_tensors(state: StateDict) -> dict[str, Effective]:
         key = pending.pop()
         if key in tensors and (joined := _join(key, tensors)):
             name, effective, parts = joined
-            if tensors.get(name, effective) is not effective:
+            if name in tensors and name not in parts:
                 continue  # Stored both whole and in parts, it has two readings. The parts stay in sight.
             for part in parts:
                 tensors.pop(part, None)
@@ -124,7 +123,7 @@ def _join(key: str, tensors: Mapping[str, Effective]) -> tuple[str, Effective, l
         return None
     # Early versions of spectral_norm, and RealSN, store no v, but the weight that eval mode uses.
     if u and not v and name in tensors:
-        return name, tensors[name], [key, f"{name}_u"]
+        return name, replace(tensors[name], is_normalized=True), [name, key, f"{name}_u"]
     joined = u and v and match["suffix"] == "orig" and _spectral_norm(name, main, u, v)
     return name, joined or _unknown(main), [key, f"{name}_u", f"{name}_v"]
 
@@ -174,11 +173,13 @@ def _weight_norm(name: str, g: Effective, v: Effective) -> Effective | None:
             raise _undefined(name, "weight_norm")
         return direction / norms * g.double()
 
-    return Effective(v.shape, v.dtype, read, g.lever, g.power, lambda: COMPUTED_ERROR, assign)
+    return Effective(
+        v.shape, v.dtype, read, g.lever, lambda: COMPUTED_ERROR, assign, g.is_normalized or v.is_normalized
+    )
 
 
 def _spectral_norm(name: str, original: Effective, u: Effective, v: Effective) -> Effective:
-    """W / (u' W v). Eval mode leaves u and v as stored, so u scales the weight, and W does not."""
+    """W / (u' W v), as eval mode leaves u and v as stored."""
     size = original.size
     axes = [axis for axis, length in enumerate(original.shape) if u.shape == (length,)]
     if not (axes and size and original.read and u.read and v.read) or v.shape != (size // u.shape[0],):
@@ -214,15 +215,7 @@ def _spectral_norm(name: str, original: Effective, u: Effective, v: Effective) -
         spread = (max(sizes) - min(sizes)) / (max(sizes) + min(sizes))
         return spread + COMPUTED_ERROR * (1 + spread)
 
-    def assign(value: Tensor) -> Edits:
-        """Power iteration goes on from the stored v, and u takes the length that makes u' W v = 1."""
-        matrix, right = unfolded(value, readings()[0]), v.double().to(value)
-        for _ in range(_POWER_STEPS):
-            right = torch.nn.functional.normalize(matrix.T @ (matrix @ right), dim=0)
-        left = matrix @ right
-        return _assigned((original, value), (u, left / left.square().sum()), (v, right))
-
-    return Effective(original.shape, original.dtype, read, u.lever, -u.power, error, assign)
+    return Effective(original.shape, original.dtype, read, None, error, is_normalized=True)
 
 
 def _undefined(name: str, wrapper: str) -> ModelError:

@@ -36,14 +36,14 @@ def edits_for(changes: Mapping[str, Change], tensors: Mapping[str, Effective]) -
 
 
 def _edits_of(name: str, tensor: Effective, change: Change) -> Edits:
-    if tensor.lever is None or tensor.assign is None:
-        raise _parametrized(name)
-    if tensor.power < 0:
+    if tensor.is_normalized:
         raise RewriteError(
             f"'{name}' is under spectral_norm, where one pass in training mode would undo any change. Bake "
             "it in with torch.nn.utils.remove_spectral_norm or parametrize.remove_parametrizations, and "
             "save the model again."
         )
+    if tensor.lever is None or tensor.assign is None:
+        raise _parametrized(name)
     if isinstance(change, Tensor):
         if tuple(change.shape) != tensor.shape:
             raise RewriteError(f"'{name}' has the shape {tensor.shape}, not {tuple(change.shape)}.")

@@ -109,11 +109,11 @@ def no_layers(path: Path | str | None) -> ModelError:
 
 
 def eval_mode_only(tensors: Mapping[str, Effective]) -> tuple[str, ...]:
-    if all(tensor.power == 1 for tensor in tensors.values()):
+    if not any(tensor.is_normalized for tensor in tensors.values()):
         return ()
     return (
         "Layers under spectral_norm are taken in eval mode, with their stored u and v. A forward pass in "
-        "training mode normalises them afresh, and undoes any rescaling.",
+        "training mode normalises them afresh.",
     )
 
 
