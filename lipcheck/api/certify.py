@@ -16,7 +16,7 @@ from lipcheck.api.data import read_samples, read_stored
 from lipcheck.api.load import ModelLike, open_model
 from lipcheck.api.measure import File, require_writable
 from lipcheck.api.options import BasicOptions, takes
-from lipcheck.api.problem import assumptions_of, graph_of
+from lipcheck.api.problem import assumptions_of, graph_of, subset_of
 from lipcheck.api.ranges import input_boxes
 from lipcheck.api.settings import Settings
 from lipcheck.errors import ModelError, UsageError
@@ -106,7 +106,8 @@ def certifier_of(model: Model, settings: Settings, x: Tensor, y: Tensor) -> Cert
         )
     scoring = scoring_of(graph, lambda: value_ranges(Problem(graph), choices).boxes[graph.outputs[0]], x)
     scored = scoring.graph
-    problem = Problem(scored, Region(input_boxes(settings.input_range, scored)), settings.norm)
+    region = Region(input_boxes(settings.input_range, scored))
+    problem = Problem(scored, region, settings.norm, subset=subset_of(scored, region, settings))
     outside = ((x.flatten(1) < problem.box.lo) | (x.flatten(1) > problem.box.hi)).any(1)
     if outside.any():
         raise UsageError(

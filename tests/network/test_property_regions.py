@@ -91,3 +91,11 @@ def test_without_a_sure_point_no_slope_is_claimed():
     report = lipcheck.check(model, max_bound=5, gains=True, gap=0.1, **posed("(= X_0 X_1)"))
     assert report.network.lower is None and report.checks[0].verdict == "unproved"
     assert not any(report.gains.lower[0]) and any("No slope was observed" in each for each in report.notices)
+
+
+@pytest.mark.parametrize(("condition", "attacked"), [("(<= (+ X_0 X_1) 2)", 0), ("(<= (+ X_0 X_1) 0.9)", 1)])
+def test_a_class_is_flipped_only_from_inside(condition, attacked):
+    """The class changes where x_0 + x_1 = 1."""
+    model = Lambda(lambda x: torch.stack([1 - x[:, 1], x[:, 0]], 1))
+    data = torch.tensor([[0.4, 0.4, 0.5]]), torch.tensor([0])
+    assert lipcheck.certify(model, data=data, radius=0.3, **posed(condition)).attacked_accuracy == attacked

@@ -138,6 +138,7 @@ class Attack:
         best, own = scores.amax(1), scores.gather(1, y)[:, 0]
         flipped = best - own > self.clear_lead * scores.abs().median(1).values.maximum(best.abs() + own.abs())
         flipped &= ((points >= box.lo) & (points <= box.hi) & points.isfinite()).all(1)
+        flipped &= self.radii.problem.admits(points)
         self._keep(samples[flipped], points[flipped])
         return lead.double(), gradient.cpu().double().nan_to_num(0.0, 0.0, 0.0)
 
