@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,8 @@ from lipcheck.graph import Box, Graph, Value
 if TYPE_CHECKING:
     from lipcheck.formats.polytopes import Polytopes
 
-_FORMS = "Give LO,HI such as 0,1, an .npz file with arrays lo and hi, or a .vnnlib file."
+_FORMS = "Give LO,HI such as 0,1 or [0,-5],[1,5], an .npz file with arrays lo and hi, or a .vnnlib file."
+_END = r"\[[^\[\]]*\]|[^\[\],]+"
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +42,7 @@ def read_range(given: Any) -> Box:
         return _checked(PropertyBox(hull.lo, hull.hi, hull.notices, None if hull.is_box else hull.region))
     if is_file:
         given = list(read_npz(given, ["lo", "hi"]).values())
-    ends = split_numbers(given) if isinstance(given, str) else given
+    ends = _split_ends(given) if isinstance(given, str) else given
     ends = list(ends) if np.iterable(ends) and not isinstance(ends, str) else [ends]
     if len(ends) != 2:
         raise SettingError(f"The input range {given!r:.80} does not have two ends. {_FORMS}", "input_range")
@@ -52,6 +54,13 @@ def read_range(given: Any) -> Box:
         )
     _checked(Box(lo, hi))
     return Box.of(lo, hi)
+
+
+def _split_ends(text: str) -> Any:
+    """Of `0,1`, or of `[0,-5],[1,5]`, where a number can stand for either list."""
+    if both := re.fullmatch(rf"\s*({_END})\s*,\s*({_END})\s*", text):
+        return [split_numbers(end) for end in both.groups()]
+    return split_numbers(text)
 
 
 def _is_a_path(text: str) -> bool:

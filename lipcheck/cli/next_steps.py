@@ -18,6 +18,8 @@ _OF_THE_NETWORK = (
     "module", "until", "input_range", "around", "within", "input_scale", "output_scale", "minus_identity",
     "data",
 )  # fmt: skip
+_LEAST_SHARE_TO_TRAIN = 0.05
+"""Of the observed slope. Further down, training leaves little more than a constant, and is refused."""
 
 Json = Mapping[str, Any]
 
@@ -122,7 +124,7 @@ def _rewritten(job: Job, failed: Sequence[Json]) -> list[Step]:
             {name: value for name, value in in_force("finetune", job).items() if name in _TRAINING} | asked,
             True,
         )
-        if any(asked.get(name) for name in ("data", "input_range", "around")):
+        if _can_train(asked) and check["limit"] >= _LEAST_SHARE_TO_TRAIN * float(check["lower"] or 0):
             command = "finetune"
     if not check["limit"] or (command == "normalize" and not check["layer"] and asked.get("minus_identity")):
         return []
@@ -131,6 +133,14 @@ def _rewritten(job: Job, failed: Sequence[Json]) -> list[Step]:
         Step(command, job.model, asked | {"output": new}),
         Step("check", new, {**job.options, "tight": tight}),
     ]
+
+
+def _can_train(options: Mapping[str, Any]) -> bool:
+    from lipcheck.api.ranges import read_range
+
+    if options.get("data") or options.get("around"):
+        return True
+    return options.get("input_range") is not None and read_range(options["input_range"]).is_finite
 
 
 def _globs_with(limit: float, max_layer: Mapping[str, float]) -> list[str] | None:
@@ -159,8 +169,6 @@ def _after_rewrite(job: Job, result: Json) -> list[Step]:
     options = in_force("check", job) | {"certificate": None}
     target = job.options["target"]
     if job.options.get("per_layer"):
-        if any(layer["readings"] for layer in result["after"]["layers"]):
-            return []  # That gate would ask for the reading.
         options.setdefault("max_layer", dict.fromkeys(job.options.get("layer") or [EVERY_LAYER], target))
     elif result["after"]["network"]["status"] != "certified":
         return []

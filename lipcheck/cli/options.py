@@ -114,7 +114,10 @@ ANALYSIS = {
     "until": _function(str, "NAME", "Bound the map up to this tensor or layer."),
     "norm": _function(str, "2|inf|1", "The norm, on inputs and outputs. Default: 2."),
     "input_range": _region(
-        str, "LO,HI", "Bound over this box only. Also an .npz file with lo and hi, or a .vnnlib property."
+        str,
+        "LO,HI",
+        "Bound over this box only: 0,1, or [0,-5],[1,5] for each entry, an .npz file with lo and hi, or a "
+        ".vnnlib property.",
     ),
     "tight": switch("--tight/--no-tight", "Optimise the network's bound. Slower.", under=Section.effort),
     "device": _effort(str, "DEVICE", "cpu, cuda or cuda:N. Default: cpu."),

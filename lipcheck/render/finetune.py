@@ -18,7 +18,10 @@ def finetuning_document(result: Finetuning) -> Document:
     before, verdict = result.before.report, _verdict(result)
     summary: list[Block] = [Paragraph(verdict, "good"), *_cost(result)]
     summary += [Paragraph(f"Assumed: {each}", "faint") for each in result.after.report.assumptions]
-    summary.append(Paragraph("The proof needs --tight, so give that to `lipcheck check` as well.", "faint"))
+    if result.needs_tight:
+        summary.append(
+            Paragraph("The proof needs --tight, so give that to `lipcheck check` as well.", "faint")
+        )
     summary.append(Paragraph(f"Wrote {result.output}" if result.output else "Nothing was written."))
     own = {"target": result.target, "keep": result.keep, "steps": result.steps}
     return Document(
