@@ -6,7 +6,7 @@ import torch
 
 from lipcheck.graph import StoredLayer, Unproved
 from lipcheck.proof.paths import L1, L2, LINF
-from lipcheck.proof.stored import replay_layer
+from lipcheck.proof.stored import replay_layer, under_padding
 from lipcheck.spectral import conv_norm, dense_norm, size_free_conv_norm, top_eigenvalue_bound
 from lipcheck.spectral.axis import Ring
 from lipcheck.spectral.cholesky import Level, squared_norms
@@ -98,3 +98,5 @@ def stored_layers(ask):
     kernel = tensor([[[0.1, 0.1]]])
     yield above(upper("conv1d", kernel, L1, geometry=line((1, 0), "replicate")), rational(0.2), LOOSE)
     yield above(upper("conv1d", tensor([[[0.1]]]), L1, geometry=line((1, 1), "replicate")), 3 * rational(0.1))
+    yield above(under_padding(0.7, line((1, 1), "replicate"), L1), 3 * rational(0.7))
+    yield above(under_padding(0.7, line((1, 1), "replicate"), L2), sqrt(3) * rational(0.7))
