@@ -46,6 +46,13 @@ def test_a_kernel_is_bounded_for_each_padding(tmp_path, kind, taps, size, geomet
     assert uppers(path, padding="zeros")["0"] == pytest.approx(1, rel=1e-2)
 
 
+def test_a_matrix_takes_no_side_from_one_of_another_name(tmp_path):
+    column = torch.zeros(4, 4).index_fill(1, torch.tensor(0), 1.0)
+    state = {"in_proj_weight": torch.eye(12, 4), "in_proj_bias": torch.zeros(12), "text_projection": column}
+    with pytest.raises(UsageError, match="--side"):
+        lipcheck.check(saved(tmp_path / "m.pt", state), max_layer=2, norm="inf")
+
+
 def test_pointwise_and_transposed_kernels_lose_nothing_to_padding(tmp_path):
     state = nn.Sequential(nn.Conv2d(2, 2, 1), nn.ConvTranspose2d(2, 3, 3)).state_dict()
     path = saved(tmp_path / "m.pt", state)
@@ -63,6 +70,7 @@ RIVALS = {
     "state_dict.net": {"state_dict": times(1, "net.") | times(9, "ema.module.")},
     "a": {"a": times(1), "b": {key.replace(".", "_"): each for key, each in times(9).items()}},
     "model": {"model": times(1), "ema": {"shadow_params": list(times(9).values())}},
+    "live": {"live": times(1), "ema": {"decay": torch.tensor(0.9), "unfrozen": [times(9)["2.weight"]]}},
     "net": {"net": times(1), "ema": {"2.weight": times(9)["2.weight"]}},
 }
 

@@ -67,8 +67,8 @@ def test_masks_and_tables_that_broadcast_pass_and_each_is_named_as_an_assumption
     ("save", "shapes", "is_table"),
     [
         (torch.save, {"wte": (10, 4), "fc": (4, 4)}, True),
-        (save_file, {"wte": (10, 4), "fc": (3, 4)}, True),
-        (save_file, {"wte": (10, 4), "fc": (4, 4)}, False),
+        (save_file, {"wte": (10, 4), "fc": (3, 4)}, False),
+        (torch.save, {"action_embed": (16, 4), "fc": (3, 12 + 16)}, False),
         (torch.save, {"fc": (4, 4), "word_embedding": (10, 4)}, False),
         (torch.save, {"token_embedding": (10, 4), "fc": (3, 10)}, False),
         (torch.save, {"wpe": (4, 4), "fc": (3, 4)}, False),
@@ -175,3 +175,11 @@ def test_another_program_s_config_is_no_obstacle(tmp_path):
     for text in ("// no JSON", '{"port": 80}'):
         (tmp_path / "config.json").write_text(text)
         assert lipcheck.check(path, max_layer=2).passed
+
+
+def test_another_program_s_config_shows_no_table(tmp_path):
+    """Nor would it tell of the head that safetensors has dropped."""
+    save_file({"wte.weight": 50 * torch.eye(7, 3)} | LAYER, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"n_ctx": 7}')
+    with pytest.raises(lipcheck.UsageError, match="--table"):
+        lipcheck.check(tmp_path, max_layer=2)

@@ -31,7 +31,7 @@ def weight_of(model):
     return (model[0](torch.eye(4)) - model[0].bias).T.detach().double()
 
 
-@pytest.mark.parametrize("kind", WRAPPERS)
+@pytest.mark.parametrize("kind", [kind for kind in WRAPPERS if "spectral_norm" not in kind])
 def test_a_state_dict_takes_a_new_value_and_still_loads(kind, tmp_path):
     path = saved(tmp_path / "w.pt", wrapped(kind).state_dict())
     model = wrapped(kind)

@@ -38,7 +38,8 @@ def orientations(
     """A matrix whose bias does not show its own goes by `side`, or by the others of its kind in the file."""
     kinds: dict[object, list[str]] = {}
     for key in keys:
-        kinds.setdefault((bool(_GPT_MATRIX.fullmatch(key)), leaf_of(key) == "weight"), []).append(key)
+        is_gpt = bool(_GPT_MATRIX.fullmatch(key))
+        kinds.setdefault(is_gpt if leaf_of(key) == "weight" else family_of(key), []).append(key)
     found: dict[str, Orientation] = {}
     for kind in kinds.values():
         own = {key: flipped for key in kind if (flipped := flipped_by_bias(key, tensors)) is not None}

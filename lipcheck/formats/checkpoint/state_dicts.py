@@ -1,6 +1,5 @@
 """The state dicts of a file, and which is the model: the user says, or only one fits."""
 
-import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
@@ -108,7 +107,7 @@ def splits(key: str) -> Iterator[tuple[str, str]]:
 def rival_of(model: StateDict, groups: Mapping[str, StateDict]) -> str | None:
     """Where the file has other values for the same model, such as a moving average or a teacher.
 
-    They repeat its keys, or some of them, under another prefix, or the shapes of all its matrices under any.
+    They repeat its keys, or some of them, under another prefix, or its shapes under any keys.
     """
     loaded = {stored.address for stored in model.values()}
     others = [each for each in model_tensors(groups) if each[2].address not in loaded]
@@ -121,21 +120,32 @@ def rival_of(model: StateDict, groups: Mapping[str, StateDict]) -> str | None:
         fits = len(fitting) in (len(state), len(model))
         if fits and not all(_are_equal(state[key], model[key]) for key in fitting):
             return name or TOP
-    matrices: dict[Shape, list[Stored]] = defaultdict(list)
-    for stored in {each.address: each for each in model.values()}.values():
-        if stored.shape[1:] and stored.dtype.is_floating_point:
-            matrices[stored.shape].append(stored)
-    spare = Counter(stored.shape for *_, stored in others)
-    if any(spare[shape] < len(alike) for shape, alike in matrices.items()):
-        return None
-    differing = [
-        full_name(place, key)
-        for place, key, stored in others
-        if stored.shape in matrices and not any(_are_equal(stored, own) for own in matrices[stored.shape])
-    ]
-    columns = zip(*(name.split(".") for name in differing), strict=False)
-    shared = [parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, columns)]
-    return (".".join(shared) or differing[0]) if differing else None
+    return _rival_by_shapes(model, groups)
+
+
+def _rival_by_shapes(model: StateDict, groups: Mapping[str, StateDict]) -> str | None:
+    """A part of the file with all the model's matrices, or with some of them and no others."""
+    own: dict[Shape, list[Stored]] = defaultdict(list)
+    for stored in {each.address: each for each in model.values() if _is_matrix(each)}.values():
+        own[stored.shape].append(stored)
+    loaded = {stored.address for stored in model.values()}
+    named = [(f"{full_name(place, key)}.", stored) for place, key, stored in model_tensors(groups)]
+    around = {prefix for name, stored in named if stored.address in loaded for prefix, _ in splits(name)}
+    parts: dict[str, list[Stored]] = defaultdict(list)
+    for name, stored in named:
+        if stored.address not in loaded and _is_matrix(stored):
+            parts[next((prefix for prefix, _ in splits(name) if prefix not in around), name)].append(stored)
+    for name, matrices in parts.items():
+        spare = Counter(stored.shape for stored in matrices)
+        fits = spare.keys() <= own.keys() or all(spare[shape] >= len(alike) for shape, alike in own.items())
+        shared = (stored for stored in matrices if stored.shape in own)
+        if fits and any(not any(_are_equal(one, other) for other in own[one.shape]) for one in shared):
+            return name.removesuffix(".")
+    return None
+
+
+def _is_matrix(stored: Stored) -> bool:
+    return len(stored.shape) > 1 and stored.dtype.is_floating_point
 
 
 def _are_equal(one: Stored, other: Stored) -> bool:

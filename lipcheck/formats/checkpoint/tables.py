@@ -55,22 +55,22 @@ def shown_tables(
 ) -> Iterator[str]:
     """Those of the matrices `named` as tables that the file shows to be tables.
 
-    Either a config lists the count of rows, or a layer takes those rows while, as a dense layer or a tied
-    head, the matrix could neither feed a layer nor follow one.
+    Either a config lists the count of rows, or a layer takes those rows while, as a dense layer, the matrix
+    could neither feed a layer, even joined to other features, nor follow one. A file that is not `ordered`
+    never shows that, and drops a tied head.
     """
     dense = [key for key, op in ops.items() if op == "linear" and key not in named]
     # Among layers stored as (in, out), a first dense layer has the very shape of a table.
     flipped = any(each.flipped for each in orientations(dense, tensors, ordered=ordered, side=side).values())
     layers = [
-        (place, *(tensors[key].shape[1::-1] if "transpose" in op else tensors[key].shape[:2]))
+        (place, tensors[key].shape[0 if "transpose" in op else 1])
         for place, (key, op) in enumerate(ops.items())
         if key not in named and not flipped
     ]
     for own, key in enumerate(ops):
         if key in named and leaf_of(key) == "weight":
             rows, width = tensors[key].shape
-            is_read = any(taken % width == 0 for *_, taken in layers)
-            feeds = any(taken % rows == 0 for *_, taken in layers)
-            follows = any(width % given == 0 for place, given, _ in layers if place < own or not ordered)
-            if rows in rows_listed or (is_read and not feeds and not follows):
+            is_read = any(taken % width == 0 for _, taken in layers)
+            is_apart = ordered and all(taken < rows and place > own for place, taken in layers)
+            if rows in rows_listed or (is_read and is_apart):
                 yield key

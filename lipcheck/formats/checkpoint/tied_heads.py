@@ -20,10 +20,10 @@ _HEADLESS = r"model|for(\w+classification|questionanswering|multiplechoice)"
 
 
 def rows_listed(configs: Iterable[Config]) -> set[int]:
-    """Tables of positions may have two rows more than their config says."""
+    """By configs that would also tell of a tied head. Tables of positions may have two rows more."""
     return {
         count + spare
-        for config in configs
+        for config in filter(_is_of_transformers, configs)
         for section in _sections(config)
         for name, count in section.items()
         if type(count) is int and _COUNTS_ROWS.search(name)
@@ -83,6 +83,10 @@ def _sections(config: Config) -> list[Config]:
     return sections
 
 
+def _is_of_transformers(config: Config) -> bool:
+    return not all(map(_OF_TRANSFORMERS.isdisjoint, _sections(config)))
+
+
 def _ties(config: Config) -> bool:
     return any(value and _TIES.search(name) for each in _sections(config) for name, value in each.items())
 
@@ -90,7 +94,7 @@ def _ties(config: Config) -> bool:
 def _rules_out_a_tie(config: Config, heads: Sequence[StoredLayer]) -> bool:
     """A nested model goes by its own section, unless a head is stored."""
     sections = _sections(config)
-    if all(_OF_TRANSFORMERS.isdisjoint(section) for section in sections):
+    if not _is_of_transformers(config):
         return True
     untied = [each for each in sections if each.get("tie_word_embeddings") is False]
     if untied and (heads or all(each in untied for each in sections if "vocab_size" in each)):
