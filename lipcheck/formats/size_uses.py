@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 BRANCHES = "branches on the size"
@@ -23,3 +23,8 @@ class SizeUse:
 def is_out_of_reach(bound: int, lengths: Sequence[int]) -> bool:
     """Whether a slice's fixed bound lies past the end in every reading. Exporters write none as 2^31 - 1."""
     return max(lengths) <= abs(bound) < _ENDLESS
+
+
+def enlarges_by_a_fraction(scales: Iterable[float]) -> bool:
+    """Small readings round such a factor to a whole one."""
+    return any(scale > 1 and scale % 1 for scale in scales)

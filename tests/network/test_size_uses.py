@@ -49,7 +49,18 @@ def patched(x):
     return y
 
 
+def if_long_enough(x):
+    try:
+        return 50 * x + 0 * x[0, 0, 5000]
+    except IndexError:
+        return x
+
+
 STEEP_ELSEWHERE = {
+    "caught error": if_long_enough,
+    "same size": lambda x: 50 * x if x.is_same_size(torch.empty(1, 1, 500, 500)) else x,
+    "shape as a tensor": lambda x: 50 * x if torch._shape_as_tensor(x)[2] > 5000 else x,
+    "fraction": lambda x: 4 * F.interpolate(x, scale_factor=2.0001),
     "threshold": lambda x: 50 * x if x.shape[-1] > 100_000 else x,
     "both axes": lambda x: 50 * x if x.shape[2] > 5000 and x.shape[3] > 5000 else x,
     "area": lambda x: 50 * x if x.flatten(1).shape[1] > 1e9 else x,
@@ -151,6 +162,12 @@ def test_an_onnx_file_that_computes_a_gain_from_a_shape_is_refused(nodes, tmp_pa
     nodes = [node("Shape", "x", "n", start=2), *nodes, node("Mul", "x,gain")]
     path = save(model_of(nodes, [1, 1, "length"], {"far": [100], "big": 50.0, "one": 1.0}), tmp_path)
     assert gate(path, input_shape=(1, 1, 8), max_bound=9) and not passes(path, (1, 1, 8))
+
+
+@pytest.mark.parametrize("scale", [1.0001, 2.0001, 2.0])
+def test_an_onnx_file_that_enlarges_by_a_fraction_is_refused(scale, tmp_path):
+    graph = model_of([node("Resize", "x,,scales")], [1, 1, "length"], {"scales": [1.0, 1.0, scale]})
+    assert passes(save(graph, tmp_path), (1, 1, 8)) == (scale == 2)
 
 
 @pytest.mark.parametrize("name", ["resize", "channels"])

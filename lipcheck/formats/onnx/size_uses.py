@@ -14,7 +14,7 @@ from lipcheck.formats.onnx.parts import TranslatedNode
 from lipcheck.formats.onnx.roles import MOVES_TOKENS
 from lipcheck.formats.onnx.step import Entry
 from lipcheck.formats.onnx.translate import Translation
-from lipcheck.formats.size_uses import BRANCHES, CUTS, STEPS, SizeUse, is_out_of_reach
+from lipcheck.formats.size_uses import BRANCHES, CUTS, STEPS, SizeUse, enlarges_by_a_fraction, is_out_of_reach
 from lipcheck.graph import Const
 
 _KEEPS = MOVES_TOKENS - {"Cast"} | {"Add", "ConstantOfShape", "Mul", "Neg", "Shape", "Size", "Sub", "Where"}
@@ -36,6 +36,8 @@ def size_uses(document: Document, requests: Sequence[Request]) -> Iterator[SizeU
         sized = [name for name in ran.read if name in from_shapes and (not twins or _differs(runs, name))]
         if node.op_type == "Slice" and _is_active(ran) and _cuts_beyond(runs):
             yield SizeUse(f"The node '{ran.name}'", CUTS)
+        elif node.op_type in ("Resize", "Upsample") and enlarges_by_a_fraction(_scales(ran)):
+            yield SizeUse(f"The node '{ran.name}'", STEPS)
         elif sized and not _is_active(ran) and not _is_shown(runs, sized, alone=not twins):
             what = STEPS if node.op_type in _ROUNDS else BRANCHES
             yield SizeUse(f"The node '{ran.name}'", what, steers=True)
@@ -47,6 +49,13 @@ def _is_active(ran: TranslatedNode) -> bool:
 
 def _numbers(entry: Entry) -> torch.Tensor:
     return torch.cat([each.tensor.double().flatten() for each in entry.operands if isinstance(each, Const)])
+
+
+def _scales(ran: TranslatedNode) -> list[float]:
+    """Its sizes are whole, and a region of interest lies in [0, 1], so those can be among them."""
+    given = [number for each in ran.node.attribute for number in (each.f, *each.floats)]
+    read = [ran.read[name] for name in ran.node.input[1:] if name and not ran.read[name].values]
+    return given + [number for entry in read for number in _numbers(entry).tolist()]
 
 
 def _differs(runs: Sequence[TranslatedNode], name: str) -> bool:

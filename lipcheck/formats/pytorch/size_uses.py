@@ -25,11 +25,12 @@ from lipcheck.formats.pytorch.invocation import Invocation
 from lipcheck.formats.pytorch.lengths import Length, Lengths, values_of
 from lipcheck.formats.pytorch.script_sizes import script_uses
 from lipcheck.formats.pytorch.state import preserved, switch_to_eval
-from lipcheck.formats.size_uses import BRANCHES, CUTS, STEPS, SizeUse, is_out_of_reach
+from lipcheck.formats.size_uses import BRANCHES, CUTS, STEPS, SizeUse, enlarges_by_a_fraction, is_out_of_reach
 from lipcheck.graph import Shape
 
 _MOST_RUNS = 256
 _READS_SIZES = {"shape", "size", "numel", "nelement", "__len__", "stride", "nbytes", "sym_size", "sym_numel"}
+_HIDES_SIZES = {"is_same_size", "_shape_as_tensor"}
 _TAKES_ONLY_A_SHAPE = re.compile(r"_like$|^new_")
 _FILLS = re.compile(r"zeros|ones|empty|full|expand|broadcast|repeat|tile|view|reshape|interpolate|pad|item__")
 _LOST = "turns the size into a plain number, as int(), range() and the math module do"
@@ -116,7 +117,14 @@ class _Run(TorchFunctionMode):
         args, kwargs = _mapped(lambda leaf: values_of(leaf, 1)[0], given)
         if name in _READS_SIZES and args:
             return self._sizes(func, args, kwargs)
-        result = func(*args, **kwargs)
+        if name in _HIDES_SIZES and self._takes_a_map(given):
+            self.lose()
+        try:
+            result = func(*args, **kwargs)
+        except (IndexError, RuntimeError):  # The model may catch it, and at another size there is none.
+            if self._takes_a_map(given):
+                self.uses.add(SizeUse(_place(), BRANCHES, steers=True))
+            raise
         if results := _found(Tensor, result):
             self._note(name, given)
             self.outline.append((name, len(results)))
@@ -127,6 +135,11 @@ class _Run(TorchFunctionMode):
             if self.plain and (what := self._unseen_use(name, given, operands, made)):
                 self.uses.add(SizeUse(_place(), what))
         return result
+
+    def _takes_a_map(self, given: Any) -> bool:
+        return any(
+            self._growing(self.numbers[each]) for each in _found(Tensor, given) if each in self.numbers
+        )
 
     def _note(self, name: str, given: Any) -> None:
         def described(leaf: Any) -> Any:
@@ -181,7 +194,8 @@ class _Run(TorchFunctionMode):
 
     def _unseen_use(self, name: str, given: Any, operands: list[int], made: list[int]) -> str | None:
         lengths = [leaf for leaf in _found(int | float, given) if type(leaf) is Length]
-        if any(length.steps for length in lengths):
+        scales = _found(float, given[1].get("scale_factor")) if name == "interpolate" else []
+        if any(length.steps for length in lengths) or enlarges_by_a_fraction(scales):
             return STEPS
         if operands and any(self._is_beyond(operands[0], *cut) for cut in _cuts(name, *given)):
             return CUTS
