@@ -82,7 +82,7 @@ class ConvexQP(SolvedLayer):
 
         def adjoint(gradient: Tensor, *_: Tensor) -> Tensor:
             force = gradient[:, : len(Q)]
-            pulled, errors = respond(programme, found.active, force)
+            pulled, errors = respond(programme, found, force)
             # A gradient scaler expects to see its overflow.
             errors = torch.where(force.isfinite().all(1), errors, 0)
             self._require_converged(Outcome(errors, 1, tol), "backward")

@@ -109,3 +109,24 @@ def test_tensors_in_lists_get_their_gradients():
     limit = torch.tensor(0.5, requires_grad=True)
     ConvexQP(EYE, G=EYE, h=[limit, 2 * limit, math.inf])(double([-4, -4, -4])).sum().backward()
     assert limit.grad.item() == pytest.approx(3)
+
+
+@pytest.mark.parametrize(
+    ("data", "x"),
+    [
+        ({"G": [[1, 0, 0], [-1, 0, 0]], "h": [0, 0]}, [0, 1, 2]),
+        ({"G": [[1, 1, 0], [-2, -2, 0]], "h": [1, -2]}, [-0.25, -0.75, 2]),
+        ({"G": [[-1, 0, 0], [0, -1, 0], [1, 1, 0]], "h": [0, 0, 0]}, [0, 0, 2]),
+        ({"G": -EYE[:2], "h": [0, 0], "A": [[1, 1, 0]], "b": [0]}, [1, 1, 2]),
+        ({"G": [[1, 0, 1], [-1, 0, 1], [0, 1, 1], [0, -1, 1]], "h": [1, 1, 1, 1]}, [0, 0, -3]),
+    ],
+)
+def test_gradients_where_inequalities_imply_an_equality(data, x):
+    x = double([x, [0.5, -1, 2], x]).requires_grad_()
+    assert torch.autograd.gradcheck(ConvexQP(EYE, **data), x, fast_mode=True)
+
+
+def test_a_bound_that_is_only_touched_still_lets_a_gradient_through():
+    layer = ConvexQP(EYE, G=torch.cat([EYE[:1], -EYE]), h=[0, 0, 0, 0])
+    layer(x := double([0, 0, 0]).requires_grad_()).sum().backward()
+    assert x.grad.tolist() == [0, -1, -1]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from lipcheck.nn.solvers.faces import Faces, Point, Programme, relative_error
 
@@ -25,6 +26,8 @@ class Minimisers:
 
     point: Point
     active: Tensor
+    tight: Tensor
+    """The inequalities that hold with equality. Only the `active` ones were needed to find the point."""
     errors: Tensor
     iterations: int = 0
 
@@ -37,7 +40,8 @@ def batches(programme: Programme, rows: Tensor) -> tuple[Tensor, ...]:
 def minimise(programme: Programme, x: Tensor, max_iter: int) -> Minimisers:
     """Exchanges mend a cheap guess of each face. Where they fail, a surer guess follows."""
     free = Point(*(x.new_zeros(len(x), len(each)) for each in (programme.Q, programme.A, programme.G)))
-    found = Minimisers(free, _by_splitting(programme, x), x.new_full((len(x),), torch.inf))
+    guess = _by_splitting(programme, x)
+    found = Minimisers(free, guess, guess.clone(), x.new_full((len(x),), torch.inf))
     _exchange(programme, x, found, torch.arange(len(x), device=x.device), max_iter)
     for room in _ROOMS:
         left = (found.errors.isinf() & x.isfinite().all(1)).nonzero()[:, 0]
@@ -63,7 +67,8 @@ def _round(p: Programme, x: Tensor, found: Minimisers, samples: Tensor) -> Tenso
     point, error = faces.solve(x, p.b, p.h)
     rounding = 4 * error.z @ p.G.abs().T + 4 * _EPS * (point.z.abs() @ p.G.abs().T + p.h.abs())
     rounding += _EPS * (point.z @ p.factor).norm(dim=1, keepdim=True) * p.lengths
-    holds = point.z @ p.G.T - p.h <= rounding
+    excess = point.z @ p.G.T - p.h
+    holds, found.tight[samples] = excess <= rounding, excess >= -16 * rounding
     wrong = torch.where(faces.active, ~(point.unequal >= -4 * error.unequal), ~holds)
     optimal = faces.independent & ~wrong.any(1) & holds.all(1)
     found.errors[samples] = torch.where(optimal, relative_error(p, x, point, error, p.extent), torch.inf)
@@ -107,8 +112,43 @@ def _least_distance(p: Programme, x: Tensor, room: float, max_iter: int) -> Tens
     return torch.from_numpy(active).to(x.device)
 
 
-def respond(programme: Programme, active: Tensor, force: Tensor) -> tuple[Tensor, Tensor]:
+def respond(p: Programme, found: Minimisers, force: Tensor) -> tuple[Tensor, Tensor]:
     """z and its multipliers, side by side, for this force where all sides are 0; and the relative errors."""
+    pulled, errors = _respond_on(p, found.active, force)
+    if (idle := found.tight & ~found.active).any():
+        # An inequality that the response runs along would change nothing.
+        across = (pulled[:, : len(p.Q)] @ p.G.T).abs() * p.scales
+        left = (idle & (across > 1e-13 * p.whitened(force).norm(dim=1, keepdim=True))).any(1)
+        if left.any():
+            kinds, places = torch.stack([found.active, idle], 1)[left].unique(dim=0, return_inverse=True)
+            faces = torch.stack([_with_implied(p, *kind) for kind in kinds])
+            pulled[left], errors[left] = _respond_on(p, faces[places], force[left])
+    return pulled, errors
+
+
+def _with_implied(p: Programme, active: Tensor, idle: Tensor) -> Tensor:
+    """Adds the idle inequalities that z cannot leave on this face, and keeps the face independent.
+
+    Those are the ones with a positive combination that vanishes there. The rest mark a kink of the layer.
+    """
+    from scipy.optimize import nnls
+
+    active = active.clone()
+    while True:
+        basis = torch.linalg.qr(p.rows[active].T).Q
+        rows = p.rows - p.rows @ basis @ basis.T
+        places = (idle & (rows.norm(dim=1) > 1e-9)).nonzero()[:, 0]
+        if not len(places):
+            return active
+        matrix = np.vstack([normalize(rows[places]).T.cpu().numpy(), np.ones(len(places))])
+        weights, missed = nnls(matrix, np.eye(1, len(matrix), len(matrix) - 1)[0], maxiter=100 * len(places))
+        if missed > 1e-9:
+            return active
+        weights[weights.argmax()] = 0  # this one follows from the others
+        active[places[weights > 1e-9]] = True
+
+
+def _respond_on(programme: Programme, active: Tensor, force: Tensor) -> tuple[Tensor, Tensor]:
     zero, results, errors = force.new_zeros(1), [], []
     for flags, x in zip(batches(programme, active), batches(programme, -force), strict=True):
         faces = Faces(programme, flags)

@@ -36,8 +36,8 @@ class Programme:
     def __init__(self, Q: Tensor, A: Tensor, b: Tensor, G: Tensor, h: Tensor) -> None:
         self.Q, self.A, self.b, self.G, self.h = Q, A, b, G, h
         self.factor = torch.linalg.cholesky(Q)
-        self.basis, self.triangle = torch.linalg.qr(self._whitened(A).T)
-        whole = self._whitened(G)
+        self.basis, self.triangle = torch.linalg.qr(self.whitened(A).T)
+        whole = self.whitened(G)
         self.across = whole @ self.basis
         rows = whole - self.across @ self.basis.T
         self.lengths = lengths = rows.norm(dim=1)
@@ -50,7 +50,7 @@ class Programme:
         self.extent = distances.max().item() if len(distances) else 0.0
         """How far from 0 the farthest constraint lies."""
 
-    def _whitened(self, rows: Tensor) -> Tensor:
+    def whitened(self, rows: Tensor) -> Tensor:
         return solve_triangular(self.factor.T, rows, upper=True, left=False)
 
 
@@ -71,7 +71,7 @@ class Faces:
     def step(self, force: Tensor, equal: Tensor, unequal: Tensor) -> Point:
         """Q z + A' u + G' v = force, A z = equal, and G z = unequal on the face."""
         p = self.programme
-        pushed, along = p._whitened(force), solve_triangular(p.triangle, equal, upper=True, left=False)
+        pushed, along = p.whitened(force), solve_triangular(p.triangle, equal, upper=True, left=False)
         held = pushed @ p.basis
         w = pushed - held @ p.basis.T
         excess = w @ p.rows.T + (along @ p.across.T - unequal) * p.scales
