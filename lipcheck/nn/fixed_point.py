@@ -97,6 +97,9 @@ class FixedPoint(SolvedLayer):
             mismatch = lengths(image.reshape_as(z) - z)
         if again is None or not solution.relative(solution.z, mismatch).max() <= default_tolerance(z.dtype):
             return None
+        # A term that is 0 for now leaves the value right, but has a gradient that the parts do not give.
+        if z.requires_grad and again.hide_code(parts):
+            return None
         self._accept(solution)
         return z.reshape(shape)
 

@@ -4,23 +4,39 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
 from lipcheck.errors import ConvergenceError, UsageError
 from lipcheck.nn.implicit import count_samples, refuse_second_derivative, require_tolerance, working_dtype
-from lipcheck.nn.reads import Reads, Replacing, as_they_were, attributes_of, unchanged
+from lipcheck.nn.reads import (
+    Reads,
+    Replacing,
+    as_they_were,
+    attributes_of,
+    ending_at,
+    kept_on,
+    sources,
+    unchanged,
+    version,
+)
 from lipcheck.nn.solvers import default_tolerance
-from lipcheck.nn.solvers.runge_kutta import MAX_STEPS, Field, Stepper, replayed_backwards
+from lipcheck.nn.solvers.runge_kutta import MAX_STEPS, Field, Step, Stepper, replayed_backwards
 from lipcheck.nn.solvers.step_control import AdjointControl, StateControl
 
 _FIRST_STEP = 0.05
 """As a share of t1."""
+_HALVINGS = 30
+_CHANGED = (
+    "The f of a NeuralODE has changed since the forward pass, so its gradients would be wrong. Call backward "
+    "before you change what f reads, or assign a new tensor to an attribute of f that is not scripted."
+)
 
 
 class NeuralODE(nn.Module):
@@ -69,6 +85,11 @@ class NeuralODE(nn.Module):
         return max(default_tolerance(dtype) / 10, 1e-9) if self.tol is None else self.tol
 
     def forward(self, x: Tensor) -> Tensor:
+        if not x.is_floating_point():
+            raise UsageError(
+                f"NeuralODE takes real floating-point inputs, not {x.dtype}. "
+                "Convert integers with x.float(), and complex numbers with torch.view_as_real."
+            )
         t1 = self.t1
         time, learnt = _as_time(t1), isinstance(t1, Tensor) and t1.requires_grad and torch.is_grad_enabled()
         if x.numel() == 0 or (time == 0 and not learnt):
@@ -113,6 +134,10 @@ def _either(f: Callable[..., Tensor], t: Tensor, z: Tensor) -> Tensor:
         return f(t, z)
 
 
+def _largest(rows: Tensor) -> Tensor:
+    return rows.abs().amax(1, keepdim=True)
+
+
 class _Solve:
     """One integration, with what its backward pass needs: the steps' times, and f as it was then."""
 
@@ -121,13 +146,20 @@ class _Solve:
         self.dtype, self.shape, self.resolution = x.dtype, x.shape, resolution
         self.spacing = resolution * abs(t1)
         self.times, self.taping = [0.0], torch.is_grad_enabled()
-        # TorchScript reads its parameters out of Python's sight.
-        parameters = f.parameters() if self.taping and isinstance(f, nn.Module) else ()
-        self.reads: dict[int, Tensor] = {id(each): each for each in parameters if each.requires_grad}
+        self.reads: dict[int, Tensor] = {}
+        """The tensors that f reads and that want a gradient, by their id."""
+        self.met = WeakValueDictionary[int, Tensor]()
+        """All that it reads. The references are weak, as TorchScript makes more in each call."""
+        self.versions: dict[int, int] = {}
+        # A cache or TorchScript can hide that f reads its own weights.
+        if self.taping and isinstance(f, nn.Module):
+            self._note(f.parameters())
 
     def _rate(self, time: float, z: Tensor, watcher: Any) -> Tensor:
         """In the shape of z, which may have a sample in each row."""
         t, state = z.new_full((), time, dtype=self.dtype), z.reshape(self.shape).to(self.dtype, copy=True)
+        if isinstance(watcher, Reads):
+            watcher.made |= {id(each): each for each in (t, z, state)}
         with watcher:
             rate = self.rhs(t, state)
             if not isinstance(rate, Tensor) or rate.shape != self.shape:
@@ -140,15 +172,43 @@ class _Solve:
         return self._rate(time, z, nullcontext())
 
     def _watched(self, time: float, z: Tensor) -> Tensor:
-        return self._rate(time, z, Reads(self.reads))
+        rate = self._rate(time, z, watcher := Reads())
+        self._note(watcher.found.values())
+        return rate
+
+    def _note(self, tensors: Iterable[Tensor]) -> None:
+        for each in tensors:
+            if id(each) not in self.met:
+                self.met[id(each)], self.versions[id(each)] = each, version(each)
+            if each.requires_grad:
+                self.reads[id(each)] = each
+
+    def _first_call(self, state: Tensor) -> Tensor:
+        """On the tape: that shows what TorchScript reads, and f may cache what it computes from weights."""
+        since = torch.autograd._get_sequence_nr()
+        rate = self._rate(0.0, state, watcher := Reads())
+        older = [
+            each for each in watcher.found.values() if not each.grad_fn or each.grad_fn._sequence_nr() < since
+        ]
+        found = sources(rate, older, since)
+        if any(each is None for each in found):
+            found = sources(rate, older + kept_on(self.f), since)
+        if any(each is None for each in found):
+            raise UsageError(
+                "The f of a NeuralODE gives a computed tensor to code that Python cannot watch, such as "
+                "TorchScript, so that tensor would get no gradient. Keep it in an attribute of f."
+            )
+        self._note(older + [each for each in found if each is not None and id(each) not in watcher.made])
+        return rate.detach()
 
     def run(self, state: Tensor) -> Tensor:
         attributes, field = attributes_of(self.f), self._watched if self.taping else self._field
         self.autocast = torch.autocast(
             kind := state.device.type, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         )
-        # This call is on the tape, in case f caches what it computes from its weights.
-        self.first_rate = self.last_rate = field(0.0, state).detach()
+        coarse = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.dtype
+        self.eps = torch.finfo(coarse).eps
+        self.first_rate = self.last_rate = self._first_call(state) if self.taping else field(0.0, state)
         if not self.first_rate.isfinite().all():
             raise ConvergenceError("NeuralODE met NaN or infinity. Check its input and weights.")
         with torch.no_grad(), self._explained("integrate to"):
@@ -164,7 +224,12 @@ class _Solve:
                 state, self.last_rate = step.after, step.rates[-1].view(self.shape)
         # What f changes itself, such as a count of its calls, goes on changing.
         self.attributes = unchanged(attributes)
-        return state.view(self.shape)
+        self.steady = {key for key, each in self.met.items() if version(each) == self.versions[key]}
+        self.drifts = any(
+            each.is_floating_point() for key, each in self.met.items() if key not in self.steady
+        )
+        self.end = state.view(self.shape)
+        return self.end
 
     def _reach(self, rows: Tensor) -> Tensor:
         """A sample that starts at 0 has no size to judge its errors by. What drives it gives one."""
@@ -178,7 +243,7 @@ class _Solve:
 
     def pull(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
         """Integrate a' = -a df/dz, and -a df/dp for each tensor p that f reads, from t1 back to 0."""
-        reads, state = list(self.reads.values()), x.detach().to(gradient.dtype)
+        reads, state = list(self.reads.values()), x.detach().to(gradient.dtype).reshape(self.samples, -1)
         sizes = [each.numel() for each in (x, *reads)]
         # Any loss scale then leaves room in the dtype. A gradient scaler expects to see its overflow.
         scale = gradient.abs().max()
@@ -189,9 +254,16 @@ class _Solve:
             self.tol, self.spacing, gradient.reshape(self.samples, -1) / scale, sizes[1:]
         )
         stepper = Stepper(control, self.spacing, abs(self.t1), 5 * MAX_STEPS)
-        with as_they_were(self.attributes), self.autocast, self._explained("differentiate from"):
-            self._require_same_field(state)
+        with (
+            as_they_were(self.attributes),
+            ending_at(reads),
+            self.autocast,
+            self._explained("differentiate from"),
+        ):
+            self._require_same_start(state)
             for forward in replayed_backwards(self._field, self.times, state):
+                self._require_same_step(forward, state)
+                self._require_no_jump(forward)
                 field = self._adjoint_field(forward.interpolant(), reads)
                 for step in stepper.steps(field, forward.end, forward.start, adjoint):
                     adjoint = step.after
@@ -199,7 +271,7 @@ class _Solve:
         return [part.view(each.shape).to(each) for part, each in zip(parts, (x, *reads), strict=True)]
 
     def _adjoint_field(self, state_at: Callable[[float], Tensor], reads: Sequence[Tensor]) -> Field:
-        # A tensor that was computed from another of these must not pass its gradient on twice.
+        # With stand-ins, the tape that led to a computed tensor is not run in each call.
         stand_ins = {id(each): each.detach().requires_grad_() for each in reads if not each.is_leaf}
         watcher = Replacing(stand_ins) if stand_ins else nullcontext()
         places = {id(each): place for place, each in enumerate(reads, 1)}
@@ -220,12 +292,59 @@ class _Solve:
 
         return field
 
-    def _require_same_field(self, start: Tensor) -> None:
-        if (self._field(0.0, start) - self.first_rate).abs().max() > 1e-2 * self.first_rate.abs().max():
-            raise UsageError(
-                "The f of a NeuralODE has changed since the forward pass, so its gradients would be wrong. "
-                "Keep what f reads in attributes of f, or call backward before you change it."
-            )
+    def _require_same_start(self, start: Tensor) -> None:
+        edited = any(version(x) != self.versions[key] for key, x in self.met.items() if key in self.steady)
+        if edited or self._differs(self._field(0.0, start), self.first_rate, self.last_rate):
+            raise UsageError(_CHANGED)
+
+    def _require_same_step(self, step: Step, start: Tensor) -> None:
+        # What f makes for itself is new in each call, so only what two calls share comes from outside.
+        if (strangers := self._strangers(step)) and strangers.keys() & self._strangers(step).keys():
+            raise UsageError(_CHANGED)
+        # Only values show a change in a Python number, or in what TorchScript reads.
+        ends = (step.after, self.end, start), (step.rates[-1], self.last_rate, self.first_rate)
+        if step.end == self.t1 and any(self._differs(*each) for each in ends):
+            raise UsageError(_CHANGED)
+
+    def _strangers(self, step: Step) -> dict[int, Tensor]:
+        """What f reads at the end of this step, and did not in the forward pass."""
+        with torch.enable_grad():
+            rate = self._rate(step.end, step.after, watcher := Reads())
+        found = [*watcher.found.values(), *sources(rate, self.reads.values())]
+        return {id(each): each for each in found if each is not None and id(each) not in self.met}
+
+    def _differs(self, now: Tensor, then: Tensor, other_end: Tensor) -> bool:
+        """An f that edits its own tensors, as a power iteration does, is never quite the same."""
+        share = 1e-2 if self.drifts or self.eps > 1e-6 else 1e-4
+        return not (now.reshape_as(then) - then).abs().max() <= share * then.abs().max().maximum(
+            other_end.abs().max()
+        )
+
+    def _require_no_jump(self, step: Step) -> None:
+        """The adjoint system lacks the term for when the state crosses a jump, which forces a short step."""
+        if abs(step.length) > 1e-2 * abs(self.t1):
+            return
+        low, high, at_low, at_high = step.before, step.after, step.rates[0], step.rates[-1]
+        # Rounding makes small jumps too, and the stiffest flow that can be integrated magnifies it 1e5 times.
+        size = _largest(high).clamp_min(self.end.abs().max().clamp_max(1))
+        pace = _largest(at_high).maximum(_largest(self.first_rate.reshape_as(high)))
+        least = 1e-2 * pace + 1e5 * self.eps * size / abs(self.t1)
+        least = least.maximum(0.75 * _largest(at_high - at_low))
+        # Halving the way shrinks a continuous change. The time is held, as a jump in it does no harm.
+        for count in range(_HALVINGS):
+            if not (_largest(at_high - at_low) > least).any():
+                return
+            if count == 0:
+                at_low = self._field(step.end, low)
+                continue
+            at_middle = self._field(step.end, middle := (low + high) / 2)
+            is_early = _largest(at_middle - at_low) > _largest(at_high - at_middle)
+            low, at_low = low.where(is_early, middle), at_low.where(is_early, at_middle)
+            high, at_high = middle.where(is_early, high), at_middle.where(is_early, at_high)
+        raise UsageError(
+            f"The f of a NeuralODE jumps as z moves, near t = {step.end:.4g}, so its gradients would be "
+            "wrong. Make f continuous in z, for example with a steep sigmoid in place of a comparison."
+        )
 
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -14,18 +16,27 @@ Attributes = list[tuple[dict[str, Any], str, Any]]
 
 
 class Reads(TorchFunctionMode):
-    """Adds to `found`, by its id, each tensor from outside that wants a gradient. Make one for each call."""
+    """Finds, by their id, the tensors that Python uses in one call and did not make in it.
 
-    def __init__(self, found: dict[int, Tensor]) -> None:
+    The results of code that is out of its sight, such as TorchScript, are among them.
+    """
+
+    def __init__(self) -> None:
         super().__init__()
-        self.found, self.made = found, dict[int, Tensor]()
+        self.found: dict[int, Tensor] = {}
+        self.made: dict[int, Tensor] = {}
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        wanted = [each for each in _tensors([*args, *(kwargs or {}).values()]) if each.requires_grad]
-        self.found |= {id(each): each for each in wanted if id(each) not in self.made}
-        result = func(*args, **(kwargs or {}))
-        self.made |= {id(each): each for each in _tensors([result]) if each.requires_grad}
+        for each in _tensors([*args, *kwargs.values()] if kwargs else args):
+            if id(each) not in self.made:
+                self.found[id(each)] = each
+        result = self.call(func, args, kwargs or {})
+        for each in _tensors([result]):
+            self.made[id(each)] = each
         return result
+
+    def call(self, func: Callable, args: tuple, kwargs: dict) -> Any:
+        return func(*args, **kwargs)
 
 
 class Replacing(TorchFunctionMode):
@@ -40,12 +51,65 @@ class Replacing(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _tensors(items: list[Any]) -> Iterator[Tensor]:
+def _tensors(items: Iterable[Any]) -> Iterator[Tensor]:
     for item in items:
         if isinstance(item, Tensor):
             yield item
         elif isinstance(item, list | tuple):
             yield from (leaf for leaf in tree_leaves(item) if isinstance(leaf, Tensor))
+
+
+def version(tensor: Tensor) -> int:
+    """Rises with each edit in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def sources(result: Tensor, known: Iterable[Tensor], since: int = 0) -> list[Tensor | None]:
+    """What wants a gradient from `result`: the tape shows it also where Python does not.
+
+    The walk ends at leaves and at `known` tensors. None stands for any other that is older than node `since`.
+    """
+    ends = {(each.grad_fn, each.output_nr): each for each in known if each.grad_fn}
+    found: list[Tensor | None] = []
+    edges: list[Any] = [(result.grad_fn, result.output_nr)]
+    seen = set()
+    while edges:
+        node, _ = edge = edges.pop()
+        if node is None or edge in seen:
+            continue
+        seen.add(edge)
+        if edge in ends:
+            found.append(ends[edge])
+        elif isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+            found.append(node.variable)
+        elif node._sequence_nr() < since:
+            found.append(None)
+        else:
+            edges += node.next_functions
+    return found
+
+
+@contextmanager
+def ending_at(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """For as long as it lasts, a gradient reaches these tensors but not what they were computed from."""
+
+    def drop(place: int, gradients: tuple) -> tuple:
+        return *gradients[:place], None, *gradients[place + 1 :]
+
+    with ExitStack() as stack:
+        for each in tensors:
+            if each.grad_fn:
+                stack.enter_context(each.grad_fn.register_prehook(partial(drop, each.output_nr)))
+        yield
+
+
+def kept_on(f: Any) -> list[Tensor]:
+    """The tensors in the attributes of f and of its parts."""
+    values = [value for _, _, value in attributes_of(f)]
+    for part in f.modules() if isinstance(f, nn.Module) else ():
+        if isinstance(part, torch.jit.ScriptModule):
+            values += torch._C._jit_debug_module_iterators(part._c)["named_attributes"]  # type: ignore[attr-defined]
+    return list(_tensors([values]))
 
 
 def attributes_of(f: Any) -> Attributes:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
+from lipcheck.nn.reads import Reads, version
 from lipcheck.nn.solvers.problems import Map
 
 _PRODUCTS = {torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__}
@@ -26,6 +26,11 @@ class Parts:
     weight: Tensor
     injection: Tensor
     activation: Map
+    reads: Reads
+
+    def hide_code(self, earlier: "Parts") -> bool:
+        """Whether f has code that Python cannot watch, which may use z. Its results are new in each call."""
+        return bool(self.reads.found.keys() - earlier.reads.found.keys() - earlier.reads.made.keys())
 
 
 def watch(f: Map, z: Tensor, product: Tensor) -> tuple[Tensor, Parts | None]:
@@ -37,37 +42,41 @@ def watch(f: Map, z: Tensor, product: Tensor) -> tuple[Tensor, Parts | None]:
         image = f(z)
     if watcher.weight is None:
         return image, None
-    if image is not watcher.latest or image.shape != z.shape:
+    if not watcher.ends_in(image) or image.shape != z.shape:
         # The skipped product left W off the tape, but the caller must still learn that W wants a gradient.
         wanted = image.requires_grad or (watcher.taping and watcher.weight.requires_grad)
         return image.detach().requires_grad_(wanted), None
     injection = image if watcher.injection is None else watcher.injection
-    return image, Parts(watcher.weight, injection, watcher.activation)
+    return image, Parts(watcher.weight, injection, watcher.activation, watcher)
 
 
-class _Watcher(TorchFunctionMode):
+class _Watcher(Reads):
     """Follows the state through one product, some sums and one activation. Any other use ends the trail."""
 
     def __init__(self, z: Tensor, product: Tensor) -> None:
         super().__init__()
-        self.trail, self.product = [z], product
+        self.made[id(z)] = z
+        self.trail, self.product, self.version = [z], product, version(z)
         self.latest: Tensor | None = z
         self.weight: Tensor | None = None
         self.injection: Tensor | None = None
         self.activation: Map = lambda value: value
         self.taping = torch.is_grad_enabled()  # differs inside a custom Function, whose gradient is its own
 
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def ends_in(self, tensor: Tensor) -> bool:
+        return tensor is self.latest and version(tensor) == self.version
+
+    def call(self, func: Callable, args: tuple, kwargs: dict) -> Any:
         operands = [each for arg in (*args, *kwargs.values()) for each in _items(arg)]
         touched = [each for each in operands if any(each is step for step in self.trail)]
         if not touched or self.latest is None:
             return func(*args, **kwargs)
-        follows = len(touched) == 1 and touched[0] is self.latest and torch.is_grad_enabled() == self.taping
+        follows = len(touched) == 1 and self.ends_in(touched[0]) and torch.is_grad_enabled() == self.taping
         self.latest = self._follow(func, args, kwargs) if follows and self.injection is None else None
         if self.latest is None:
             return func(*args, **kwargs)
         self.trail.append(self.latest)
+        self.version = version(self.latest)
         return self.latest
 
     def _follow(self, func: Callable, args: tuple, kwargs: dict) -> Tensor | None:

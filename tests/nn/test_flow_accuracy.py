@@ -146,3 +146,29 @@ def test_a_state_dict_without_an_end_time_loads_only_if_its_version_had_none():
 def test_bad_options(options):
     with pytest.raises(UsageError):
         NeuralODE(torch.neg, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.complex64])
+def test_an_input_that_is_not_real(dtype):
+    with pytest.raises(UsageError, match="real floating-point"):
+        NeuralODE(torch.neg)(torch.ones(2, dtype=dtype))
+
+
+def test_a_jump_in_the_state_has_a_value_but_no_gradient():
+    x = torch.tensor([[0.5], [4.0]], requires_grad=True)
+    end = NeuralODE(lambda z: torch.where(z > 0, -1.0, -3.0), resolution=1)(x)
+    assert end[:, 0].tolist() == pytest.approx([-1.5, 3], rel=1e-4)
+    with pytest.raises(UsageError, match="jumps"):
+        end.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("field", "slope"),
+    [
+        (lambda t, z: torch.where(t < 0.5, -1.0, -3.0) * z, math.exp(-2)),
+        (lambda t, z: torch.tanh(300 * z) - 2, 3),  # the ratio of the last rate to the first
+    ],
+)
+def test_a_jump_in_time_and_a_steep_slope_have_gradients(field, slope):
+    NeuralODE(field, tol=1e-5, resolution=1)(x := torch.tensor(0.5, requires_grad=True)).backward()
+    assert x.grad.item() == pytest.approx(slope, rel=5e-3)
