@@ -45,6 +45,8 @@ class Layer:
     """The default bound on the map from the model's input to this layer's output."""
     inside: str | None = None
     """For a matrix that is no step of the graph, the layer that holds it. A limit on that name covers it."""
+    aliases: tuple[str, ...] = ()
+    """The keys of its weight, and the other names that the model has for it. A limit on one covers it."""
     readings: Readings | None = None
 
     @property
@@ -204,6 +206,11 @@ class Certification:
 
     def to_dict(self) -> dict[str, Any]:
         return strict_json({"schema": SCHEMA, **asdict(self)})
+
+
+def prefixes(name: str) -> list[str]:
+    """The modules around a dotted name, and then the name."""
+    return [name[:end] for end, mark in enumerate(f"{name}.") if mark == "." and end]
 
 
 def strict_json(data: Any) -> Any:

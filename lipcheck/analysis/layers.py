@@ -9,14 +9,15 @@ from functools import partial
 
 from torch import Tensor
 
-from lipcheck.graph import Choices, Node, Op, StoredLayer, Unproved
+from lipcheck.graph import Choices, Graph, Node, Op, StoredLayer, Unproved, Value
 from lipcheck.ops import Affine, Conv, Diagonal, Weighted
 from lipcheck.ops.base import largest
 from lipcheck.ops.inner import InnerLayer, inner_layers
 from lipcheck.ops.sizefree import SizeFreeConv
 from lipcheck.proof.cost import multiplications
 from lipcheck.proof.paths import L2, LINF, Norm
-from lipcheck.proof.replay import Proof
+from lipcheck.proof.problem import Problem
+from lipcheck.proof.replay import Proof, bound_layers, gains_in
 from lipcheck.proof.sizes.readings import hides_layers
 from lipcheck.proof.stored import absolute_sum, replay_layer, under_padding
 from lipcheck.ranks import Job, run_all
@@ -74,6 +75,31 @@ def node_rows(proof: Proof, norm: Norm, observed: Mapping[Node, float]) -> dict[
     rows = own | {Node(row.name, Op(), (), end): row for row, end in zip(inner, ends.values(), strict=True)}
     places = {node.output: place for place, node in enumerate(graph.nodes)}
     return {node: rows[node] for node in sorted(rows, key=lambda node: places.get(node.output, 0))}
+
+
+def with_padding(rows: Mapping[Node, Layer], problem: Problem, effort: Effort) -> dict[Node, Layer]:
+    """A file does not show whether padding is a layer's own, so the larger of the two norms counts."""
+    padded: dict[str, Layer] = {}
+    for node in problem.graph.nodes:
+        if isinstance(op := node.op, Conv) and op.padded:
+            shape, amounts = node.inputs[0].shape, (0, 0, *map(sum, op.padded.padding))
+            x = Value(
+                node.name, tuple(length - amount for length, amount in zip(shape, amounts, strict=True))
+            )
+            whole = replace(node, op=replace(op, geometry=op.padded, padded=None), inputs=(x,))
+            alone = Problem(
+                Graph((x,), (whole,), (node.output,)), norm=problem.norm, any_size=problem.any_size
+            )
+            proposer = Proposer(effort)
+            layerwise = bound_layers(alone, proposer.choices)
+            proof = Proof(layerwise, *gains_in(layerwise, problem.norm), None)
+            observed = observed_norms(proof, problem.norm, proposer) if effort.observe else {}
+            padded |= {row.name: row for _, row in _own_rows(proof, problem.norm, observed)}
+
+    def size(row: Layer) -> float:
+        return math.inf if row.upper is None else row.upper
+
+    return {node: max(row, padded.get(row.name, row), key=size) for node, row in rows.items()}
 
 
 def _own_rows(proof: Proof, norm: Norm, observed: Mapping[Node, float]) -> Iterator[tuple[Node, Layer]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from lipcheck.analysis.layers import node_rows, observed_norms, stored_rows
+from lipcheck.analysis.layers import node_rows, observed_norms, stored_rows, with_padding
 from lipcheck.errors import LipcheckError
 from lipcheck.graph import Graph, NoBound, Node, StoredLayer
 from lipcheck.ops.implicit.patience import briefly
@@ -80,6 +80,7 @@ def analyse(
         proposer.search_longer(0.4 if effort.gains else 0.8)
     proposer.gather()
     rows = node_rows(proof, norm, observed_norms(proof, norm, observer) if observer else {})
+    rows = with_padding(rows, problem, replace(effort, observe=observer is not None))
     lower = proposer.witness.slope if proposer.witness else None
     # Without an obstacle, any other layer that has no place lies past the end of this graph.
     listed = [layer for layer in graph.unplaced if proof.obstacles or layer.op in ("embedding", "unknown")]

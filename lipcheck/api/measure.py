@@ -29,6 +29,7 @@ from lipcheck.api.settings import Settings
 from lipcheck.api.sizes import size_assumption
 from lipcheck.errors import UsageError
 from lipcheck.files import staged
+from lipcheck.formats.aliases import aliases_of
 from lipcheck.formats.model import Model
 from lipcheck.graph import Graph
 from lipcheck.proof.certificate import Certificate
@@ -127,9 +128,13 @@ def measure(
         findings = analyse(problem, effort, data=starts, certificate=replaying)
         if problem.any_size:
             assumptions += (size_assumption(problem.graph, problem.resized),)
+    aliases = aliases_of(model)
     report = Report(
         network=findings.network,
-        layers=findings.layers,
+        layers=tuple(
+            replace(row, aliases=aliases.get(row.name, ())) if row.kind == "linear" else row
+            for row in findings.layers
+        ),
         model=model.source,
         input_shapes={value.name: value.shape for value in graph.inputs} if graph else {},
         options=settings.to_options(model.request),

@@ -75,7 +75,9 @@ class Model:
     assumptions: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
     parts: tuple[str, ...] = ()
-    """The names that `Request.module` may take."""
+    """The submodules that run, or whose weights are in use. Reading one that is never called is an error."""
+    ties: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each name of a submodule or a stored tensor that has several, all of them."""
     request: Request = field(default_factory=Request)
     make_module: Callable[[], nn.Module] = field(repr=False)
     write: Writer | None = field(default=None, repr=False)

@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from lipcheck.errors import SettingError, UsageError
-from lipcheck.report import Layer
+from lipcheck.report import Layer, prefixes
 
 DEFAULT_GROWTH = 0.05
 EVERY_LAYER = "*"
@@ -81,12 +81,25 @@ class Limits:
     def on_modules(self, names: Sequence[str]) -> dict[str, float]:
         """Each submodule that has a limit, with its strictest."""
         for glob in self.max_module:
-            if not any(_matches(name, glob) for name in names):
+            if not (matched := [name for name in names if _matches(name, glob)]):
                 raise SettingError(_explain_no_module(glob, names), "max_module", glob)
+            # A list of modules is no function. It is covered where the glob reaches into it.
+            passed_over = _with_parents(names) - _with_parents(matched)
+            if lists := sorted(name for name in passed_over if _matches(name, glob)):
+                raise SettingError(
+                    f"The glob `{glob}` matches '{lists[0]}', of which no call is recorded. Name the modules "
+                    f"inside it, as in `{lists[0]}.*`, or choose a glob that leaves it out.",
+                    "max_module",
+                    glob,
+                )
         limits = {
             name: [limit for glob, limit in self.max_module.items() if _matches(name, glob)] for name in names
         }
         return {name: min(each) for name, each in limits.items() if each}
+
+
+def _with_parents(names: Sequence[str]) -> set[str]:
+    return {prefix for name in names for prefix in prefixes(name)}
 
 
 def _number(value: Any, name: str) -> float:
@@ -113,7 +126,7 @@ def linear_layers_matching(layers: Sequence[Layer], globs: Sequence[str]) -> set
 
 
 def _covers(glob: str, layer: Layer) -> bool:
-    return _matches(layer.name, glob) or (layer.inside is not None and _matches(layer.inside, glob))
+    return any(_matches(name, glob) for name in (layer.name, layer.inside, *layer.aliases) if name)
 
 
 def _matches(name: str, glob: str) -> bool:

@@ -51,6 +51,8 @@ class Node:
     op: Op
     inputs: tuple[Value, ...]
     output: Value
+    keys: tuple[str, ...] = ()
+    """The keys, as in a state dict, of whatever its matrix or kernel comes from."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +76,8 @@ class StoredLayer:
     """False where a dense layer may as well be (in, out), so that both readings count."""
     in_doubt: Literal["padding", "table"] | None = None
     """What else its file leaves open. With `padding`, the geometry is the worst that fits."""
+    keys: tuple[str, ...] = ()
+    """As for a node."""
 
     @property
     def kind(self) -> str:

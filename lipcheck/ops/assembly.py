@@ -40,6 +40,8 @@ class Assembly:
     def __init__(self) -> None:
         self.inputs: list[Value] = []
         self.unplaced: list[StoredLayer] = []
+        self.keys: tuple[str, ...] = ()
+        """Those of the nodes that follow."""
         self._steps: list[tuple[str, list[Node]]] = [("model", [])]
         self._names: dict[str, tuple[Value, ...]] = {}
         self._assumptions: dict[str, None] = {}
@@ -85,7 +87,7 @@ class Assembly:
             )
         shape: Shape = tuple(op.shape_for(*(value.shape for value in inputs)))
         require_size(self.name, shape)
-        node = Node(self.name, op, tuple(inputs), Value(self.name, shape))
+        node = Node(self.name, op, tuple(inputs), Value(self.name, shape), self.keys)
         self._steps[-1][1].append(node)
         return node.output
 

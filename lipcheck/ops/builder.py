@@ -238,9 +238,16 @@ class Builder(Assembly):
             return self.apply(Dense(weight, bias and bias.map(torch.flatten)), x)
         return self.add(self.apply(Dense(weight, None), x), bias)
 
-    def conv(self, x: Operand, weight: Const, bias: Const | None, geometry: ConvGeometry) -> Operand:
+    def conv(
+        self,
+        x: Operand,
+        weight: Const,
+        bias: Const | None,
+        geometry: ConvGeometry,
+        padded: ConvGeometry | None = None,
+    ) -> Operand:
         channels = weight.shape[0] if geometry.transposed else weight.shape[1] * geometry.groups
-        op = Conv(weight, bias, geometry)
+        op = Conv(weight, bias, geometry, padded=padded)
         if len(x.shape) != len(weight.shape) or x.shape[1] != channels or min(op.shape_for(x.shape)) < 1:
             raise self._misfit(x.shape, weight.shape)
         return self.apply(op, x)

@@ -97,12 +97,12 @@ def _inside(node: Node) -> Iterator[InnerLayer]:
             if matrix is not None and matrix.numel():
                 yield matrix_layer(f"{name}.{role}", name, Const(matrix.detach().cpu()))
     elif isinstance(op, Contraction | OdeSolution):
-        for layer in _every_layer(op.f):
+        for layer in every_layer(op.f):
             sources = tuple(f"{op.path}.{source}".lstrip(".") for source in layer.sources)
             yield as_inner(layer, name=f"{name}.{layer.name}", sources=sources, inside=name)
 
 
-def _every_layer(graph: Graph) -> Iterator[StoredLayer]:
+def every_layer(graph: Graph) -> Iterator[StoredLayer]:
     for node in graph.nodes:
         if isinstance(op := node.op, Weighted):
             layer = matrix_layer(node.name, node.name, op.weight)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
 import torch
@@ -117,6 +117,8 @@ class Conv(Weighted):
     """A convolution or transposed convolution of (batch, channels, *size), in torch's weight layout."""
 
     geometry: ConvGeometry
+    padded: ConvGeometry | None = field(default=None, kw_only=True)
+    """The geometry with the padding that the nodes before it do. Only the layer's row counts that."""
     channel_axis = 1
 
     @property

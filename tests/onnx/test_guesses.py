@@ -135,14 +135,14 @@ def test_a_matrix_packed_into_a_vector_of_bytes_is_listed(tmp_path):
 
 
 PARTS = {
-    "several sizes": [
+    "more than once": [
         node("MaxPool", "x", "p", kernel_shape=[4], name="/MaxPool"),
-        node("Conv", "p,onnx::Conv_1", "h", name="/block/Conv"),
+        node("Conv", "p,onnx::Conv_1", "h", name="/block/conv/Conv"),
         node("Conv", "x,onnx::Conv_1", "g", name="/block_1/Conv"),
         node("Add", "h,g", name="/Add"),
     ],
     "BatchNorm": [
-        node("Conv", "x,onnx::Conv_1", "h", name="/conv/Conv"),
+        node("Conv", "x,onnx::Conv_1,onnx::Conv_2", "h", name="/conv/Conv"),
         node("Relu", "h", name="/block/block.1/Relu"),
     ],
 }
@@ -150,6 +150,7 @@ PARTS = {
 
 @pytest.mark.parametrize("cause", PARTS)
 def test_a_submodule_that_the_file_records_only_in_part_is_refused(cause, tmp_path):
-    path = save(model_of(PARTS[cause], [1, 1, 4], {"onnx::Conv_1": weights(1, 1, 1)}), tmp_path)
+    stored = {"onnx::Conv_1": weights(1, 1, 1), "onnx::Conv_2": weights(1)}
+    path = save(model_of(PARTS[cause], [1, 1, 4], stored), tmp_path)
     with pytest.raises(lipcheck.LipcheckError, match=cause):
         lipcheck.check(path, max_module={"block": 9})

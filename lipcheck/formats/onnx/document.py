@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -33,6 +34,8 @@ class Document:
     """The tensors that the writer can find in the file."""
     stored_sizes: list[int]
     """About how many entries each tensor of the file holds."""
+    folded_from: dict[str, list[str]]
+    """The tensors that the exporter says it computed a weight from."""
 
     def read_stored(self, name: str) -> Tensor:
         """The value of a tensor that the writer can change, in its stored shape and dtype."""
@@ -98,7 +101,13 @@ def prepare(original: ModelProto, path: Path | None) -> Document:
     model = inlined(model, weights) if model.functions else model
     for node in all_nodes(model.graph.node):
         _fill_attribute_types(node)
-    return Document(model, weights, _opsets(model), stored, sizes)
+    folded_from = {
+        item.name: re.findall(r"'([^']*)'", note.value)
+        for item in (*graph.initializer, *graph.value_info)
+        for note in item.metadata_props
+        if note.key == "pkg.onnxscript.optimizer.folded_from"
+    }
+    return Document(model, weights, _opsets(model), stored, sizes, folded_from)
 
 
 def _opsets(model: ModelProto) -> dict[str, int]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from onnx import AttributeProto, TensorProto
 
 from lipcheck.errors import ModelError
+from lipcheck.formats.onnx.padding import with_padding_before
 from lipcheck.formats.onnx.step import MAKES_LAYERS, Entry, Step
 from lipcheck.formats.onnx.tensors import is_integer
 from lipcheck.graph import Const, ConvGeometry, StoredLayer
@@ -100,6 +101,7 @@ def stored_layer(step: Step, added: Const | None) -> StoredLayer | None:
         geometry = ConvGeometry(
             strides, ((0, 0),) * rank, dilations, step.attr("group"), transposed=transposed
         )
+        geometry = with_padding_before(step, geometry) or geometry
     elif step.op in ("Gemm", "MatMul") and (weight := second or first) and len(weight.shape) == 2:
         op, alpha = "linear", step.attr("alpha", 1.0)
         flipped = not step.attr("transB") if second else step.attr("transA")

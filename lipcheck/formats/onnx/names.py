@@ -7,7 +7,11 @@ from collections.abc import Sequence
 
 from onnx import NodeProto
 
+from lipcheck.formats.onnx.step import Step
+
 LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+SCOPES = "pkg.torch.onnx.name_scopes"
+LATER_CALL = re.compile(r"_\d+$")
 
 _PARAMETER = re.compile(
     r"(.+?)(?:\.parametrizations)?\.(?:weight|bias)(?:_quantized|_[ih]h_l\d+|\.original\d?)?"
@@ -37,6 +41,19 @@ class Namer:
         output = next(filter(None, node.output), "")
         return node.name.removeprefix("/") or (f"{node.op_type}_{output}" if output.isdigit() else output)
 
+    def keys(self, step: Step) -> tuple[str, ...]:
+        """Those of the node's matrices, and the one that the submodule which ran it would have for them."""
+        if step.op in ("RNN", "GRU", "LSTM"):  # Each of their matrices has a row of its own.
+            return ()
+        entries = [entry for entry in step.entries if entry]
+        matrices = (entry for entry in entries if any(len(each.shape) > 1 for each in entry.operands))
+        keys = {key for entry in matrices for key in entry.keys}
+        modules = [_scope(step.node), None if keys else self._owner(step.node)]
+        if step.op.startswith("Conv") and modules[0] and not keys:
+            # The older exporter numbers a later call, which may be at another size.
+            modules.append(LATER_CALL.sub("", modules[0]))
+        return tuple(sorted(keys | {f"{module}.weight" for module in modules if module}))
+
     def _owner(self, node: NodeProto) -> str | None:
         """The module whose parameter the node reads. A MatMul's weight loses its name; its bias keeps it."""
         names = list(node.input)
@@ -46,18 +63,28 @@ class Namer:
         return next((match[1] for match in matches if match), None)
 
 
+def keys_behind(step: Step, output: str) -> frozenset[str]:
+    """For a constant result. The older exporter stores equal weights once, and names each copy."""
+    if step.op == "Identity" and _PARAMETER.fullmatch(output):
+        return frozenset([output])
+    entries = step.entries[: {"Shape": 0, "Size": 0, "CastLike": 1}.get(step.op)]
+    return frozenset[str]().union(*(entry.keys for entry in entries if entry))
+
+
 def _scope(node: NodeProto) -> str | None:
-    notes = {entry.key: entry.value for entry in node.metadata_props}
     # A layer with a BatchNorm folded into it is recorded as that BatchNorm. Its weight has the better name.
-    if node.op_type in LAYERS and "BatchNorm" in notes.get("pkg.torch.onnx.class_hierarchy", ""):
+    if node.op_type in LAYERS and "BatchNorm" in note_of(node, "pkg.torch.onnx.class_hierarchy"):
         return None
     return "".join((modules_of(node) or ())[-1:])
 
 
+def note_of(node: NodeProto, key: str) -> str:
+    return next((entry.value for entry in node.metadata_props if entry.key == key), "")
+
+
 def modules_of(node: NodeProto) -> tuple[str, ...] | None:
     """The submodules that were running the node, outermost first, if one of PyTorch's exporters says."""
-    notes = {entry.key: entry.value for entry in node.metadata_props}
-    if scopes := notes.get("pkg.torch.onnx.name_scopes"):
+    if scopes := note_of(node, SCOPES):
         return tuple(filter(None, re.findall(r"'([^']*)'", scopes)[:-1]))
     if not node.name.startswith("/"):
         return None

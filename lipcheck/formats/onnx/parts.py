@@ -12,17 +12,17 @@ from functools import cached_property
 from onnx import NodeProto
 
 from lipcheck.errors import UsageError
+from lipcheck.formats.aliases import is_key, owner_of
 from lipcheck.formats.onnx.listing import matrix_in
-from lipcheck.formats.onnx.names import modules_of
+from lipcheck.formats.onnx.names import LATER_CALL, LAYERS, SCOPES, modules_of, note_of
 from lipcheck.formats.onnx.step import Entry, values_of
 from lipcheck.formats.onnx.tensors import REALS
-from lipcheck.graph import Const, Shape, StoredLayer, Value
+from lipcheck.graph import Const, StoredLayer, Value
+from lipcheck.report import prefixes
 
-ASSUMPTION = (
-    "'{}' is the nodes that the exporter recorded under that name, with whatever it folded into them."
-)
+ASSUMPTION = "'{}' is the nodes that the exporter recorded under that name."
 _EXPORT_ALONE = "Export the submodule alone, or give the PyTorch model."
-_AFTER_A_NORM = {"Clip", "Elu", "Gelu", "HardSwish", "LeakyRelu", "PRelu", "Relu", "Selu", "Sigmoid", "Tanh"}
+_RULES = "pkg.onnxscript.rewriter.rule_name"
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +82,20 @@ class Groups:
     def names(self) -> tuple[str, ...]:
         """What a glob chooses among. Nothing if a whole submodule with weights may have lost its record."""
         lost = (matrix_in(name, entry) for each in self._unrecorded for name, entry in each.read.items())
-        return tuple(self._recorded) if self._recorded and not any(lost) else ()
+        return (*self._recorded, *self._uncalled) if self._recorded and not any(lost) else ()
+
+    @cached_property
+    def _owners(self) -> set[str]:
+        """The submodules whose weights are in use."""
+        keys = {key for each in self._active for entry in each.read.values() for key in entry.keys}
+        return {path for key in keys for path in prefixes(owner_of(key))}
+
+    @cached_property
+    def _uncalled(self) -> list[str]:
+        """Without lists of modules, which the file shows only by the numbers of their members."""
+        known = {path for name in (*self._recorded, *self._owners) for path in prefixes(name)}
+        lists = {parent for parent, _, last in (path.rpartition(".") for path in known) if last.isdigit()}
+        return sorted(known - lists - self._recorded.keys())
 
     def results(self, group: Sequence[TranslatedNode]) -> list[Entry]:
         """What the rest of the model reads or returns, and what nothing reads."""
@@ -107,25 +120,21 @@ class Groups:
 
     def part(self, name: str, fed: Mapping[str, Value]) -> Part:
         """`fed` has the whole graph's inputs by their tensors' names. A lookup in the part makes one."""
-        group = self._module(name)
+        calls = self._calls(name)
+        group = [each for call in calls for each in call]
         made = {entry for each in group for entry in each.made.values()}
         entering = {n: e for each in group for n, e in each.read.items() if e.values and e not in made}
-        if self._comes_back(group) or _repeats(group):
-            raise UsageError(
-                f"'{name}' runs more than once in this file, which does not tell its calls apart. "
-                + _EXPORT_ALONE
-            )
         if not all(entry.sized for entry in entering.values()):
             raise UsageError(
                 f"The shape that '{name}' gets is unknown, as it stands behind a node without a rule. "
                 + _EXPORT_ALONE
             )
-        if self._runs_at_another_size(name, group):
-            raise UsageError(f"'{name}' runs at several sizes in this file. {_EXPORT_ALONE}")
-        if self._may_have_lost_a_norm(name, group):
+        inside = set(group)
+        if merged := next((each for each in self._active if self._straddles(each, name, inside)), None):
             raise UsageError(
-                f"'{name}' may start with a BatchNorm that the exporter folded into the convolution before "
-                f"it. Export with do_constant_folding=False, or give the PyTorch model."
+                f"The exporter may have merged a step across the edge of '{name}', as when it folds a "
+                f"BatchNorm into the layer '{merged.name}'. Choose a module around both, export with "
+                "do_constant_folding=False (optimize=False under dynamo), or give the PyTorch model."
             )
         looked_up = {key: fed[key] for each in group for key in each.made if key in fed}
         return Part(
@@ -142,6 +151,11 @@ class Groups:
             raise UsageError(
                 f"The file does not record whether the nodes next to '{name}' belong to it. {_EXPORT_ALONE}"
             )
+        if self.modules and name in self._uncalled:
+            raise UsageError(
+                f"The file records no call of '{name}', but uses what is inside it. Choose a module that "
+                "has a call, limit its weights with --max-layer, or give the PyTorch model."
+            )
         if not self.modules:
             raise UsageError(
                 f"This ONNX file does not record which submodule ran its nodes, so '{name}' cannot be cut "
@@ -150,26 +164,49 @@ class Groups:
         nearest = get_close_matches(name, self.modules, n=3, cutoff=0.4) or list(self.modules)[:3]
         raise UsageError(f"The file records no submodule '{name}'. Try one of: {', '.join(nearest)}.")
 
-    def _runs_at_another_size(self, name: str, group: Sequence[TranslatedNode]) -> bool:
-        """The older exporter records a later call as `name_1`. A convolution's norm depends on the size."""
-        later = (
-            self._recorded[path] for path in self._recorded if re.fullmatch(rf"{re.escape(name)}_\d+", path)
-        )
-        own = _convolutions(group)
-        return any(
-            own.get(kernel, shape) != shape for each in later for kernel, shape in _convolutions(each).items()
-        )
+    def _calls(self, name: str) -> list[list[TranslatedNode]]:
+        """The older exporter records a later call's own nodes as `name_1`, and its children's as `name`."""
+        parents = {parent for path in self._recorded for parent in prefixes(path)[:-1]}
+        later = [
+            path
+            for path, (first, *_) in self._recorded.items()
+            if path != name and LATER_CALL.sub("", path) == name and not note_of(first.node, SCOPES)
+            if path not in parents and path not in self._owners
+        ]
+        calls = [self._module(path) for path in (name, *later)]
+        values = [
+            {v for n in call for v in values_of((*n.read.values(), *n.made.values()))} for call in calls
+        ]
+        are_joined = sum(map(len, values)) > len(set().union(*values)) or (later and name in parents)
+        if are_joined or any(self._comes_back(call) or _repeats(call) for call in calls):
+            raise UsageError(
+                f"'{name}' runs more than once in this file, which does not tell its calls apart. "
+                + _EXPORT_ALONE
+            )
+        return calls
 
-    def _may_have_lost_a_norm(self, name: str, group: Sequence[TranslatedNode]) -> bool:
-        """As a pre-activation block does. The older exporter renames a kernel that it folds a norm into."""
-        if not any(path.startswith(f"{name}.") for path in self._recorded):
-            return False
-        activations = (each for each in group if each.node.op_type in _AFTER_A_NORM)
-        makers = {self._makers.get(entry) for each in activations for entry in each.read.values()}
-        return any(
-            maker and maker.node.op_type == "Conv" and maker.node.input[1].startswith("onnx::Conv")
-            for maker in makers.difference(group)
-        )
+    def _straddles(self, ran: TranslatedNode, name: str, inside: set[TranslatedNode]) -> bool:
+        """Whether the node may stand for several steps, of which only some are the submodule's."""
+        node, rules = ran.node, note_of(ran.node, _RULES)
+        if not (scopes := note_of(node, SCOPES)):
+            # The node keeps the layer's place. A folded norm leaves only a bias that has lost its name.
+            has_bias = node.op_type in LAYERS and any(node.input[2:])
+            if not (node.op_type.startswith("Fused") or (has_bias and not is_key(node.input[2]))):
+                return False
+            if ran in inside:
+                return bool(self._outputs.intersection(ran.made.values())) or not all(
+                    inside.issuperset(self._readers[entry]) for entry in ran.made.values()
+                )
+            return any(inside.intersection(self._readers[entry]) for entry in ran.made.values())
+        # The node takes the place of its last step. Only a layer's weight tells where an earlier one stood.
+        makers = {self._makers.get(entry) for entry in ran.read.values() if entry.values}
+        if node.op_type in LAYERS and ("BatchNorm" in rules or "batch_norm" in scopes.rpartition(",")[2]):
+            owners = [owner_of(key) for key in ran.read[node.input[1]].keys if "." in key]
+            if any((name in prefixes(owner)) != (ran in inside) for owner in owners):
+                return True
+            if not owners:
+                return not makers <= inside if ran in inside else bool(makers & inside)
+        return ran in inside and bool(re.search("Fuse(?!BatchNorm)", rules)) and not makers <= inside
 
     def _comes_back(self, group: Sequence[TranslatedNode]) -> bool:
         """Whether a result of the group reaches it again through other nodes."""
@@ -182,12 +219,6 @@ class Groups:
             if each not in inside and (makers & behind or makers & inside):
                 behind.add(each)
         return False
-
-
-def _convolutions(group: Sequence[TranslatedNode]) -> dict[str, Shape]:
-    """The shape that each kernel is applied to."""
-    nodes = (each for each in group if each.node.op_type in ("Conv", "ConvTranspose"))
-    return {each.node.input[1]: each.read[each.node.input[0]].operands[0].shape for each in nodes}
 
 
 def _repeats(group: Sequence[TranslatedNode]) -> bool:
@@ -203,4 +234,4 @@ def _signature(ran: TranslatedNode) -> tuple[object, ...]:
         for entry in ran.read.values()
         if isinstance(entry.held, Const) and entry.dtype in REALS
     ]
-    return ran.node.op_type, re.sub(r"_\d+$", "", (modules_of(ran.node) or ("",))[-1]), *weights
+    return ran.node.op_type, LATER_CALL.sub("", (modules_of(ran.node) or ("",))[-1]), *weights

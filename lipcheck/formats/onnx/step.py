@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -39,6 +39,9 @@ class Entry:
     """The operator that made it."""
     carries: str = ""
     """The stored matrix that a value was picked or made from, with no real activation taking part."""
+    keys: frozenset[str] = frozenset()
+    """For a constant, the keys of the stored tensors that it comes from."""
+    maker: Step | None = field(default=None, repr=False)
 
     @property
     def operands(self) -> list[Operand]:

@@ -12,6 +12,7 @@ import torch
 from onnx import FunctionProto, GraphProto, NodeProto, TensorProto
 
 from lipcheck.errors import ModelError
+from lipcheck.formats.aliases import is_key
 from lipcheck.formats.onnx import fused, operators
 from lipcheck.formats.onnx.budget import BudgetedBuilder
 from lipcheck.formats.onnx.converters.constants import stored_entry
@@ -21,7 +22,7 @@ from lipcheck.formats.onnx.inputs import Input, Interface
 from lipcheck.formats.onnx.listing import matrix_in, stored_layer
 from lipcheck.formats.onnx.lookups import Lookups
 from lipcheck.formats.onnx.modulation import Modulation
-from lipcheck.formats.onnx.names import LAYERS, Namer
+from lipcheck.formats.onnx.names import LAYERS, Namer, keys_behind
 from lipcheck.formats.onnx.obstacles import Obstacles
 from lipcheck.formats.onnx.parts import Groups, Part, TranslatedNode
 from lipcheck.formats.onnx.step import CONVERTERS, Entry, NoRule, Result, Step, values_of
@@ -72,7 +73,8 @@ class Translation:
         self.coarsest = torch.float32
         """Half precision if the model rounds a constant to it, which its float32 copy would not."""
         self.scope: Scope = {
-            n: Entry(Const(t, n), dtype, origin="weight") for n, (t, dtype) in document.weights.items()
+            n: Entry(Const(t, n), dtype, origin="weight", keys=self._keys(n))
+            for n, (t, dtype) in document.weights.items()
         }
         self.fed: dict[str, Value] = {}
         """The ONNX tensors that hold an input of the graph, each in its own shape."""
@@ -103,6 +105,9 @@ class Translation:
         if part:
             return replace(self.b.finish(part.outputs, part.inputs), unplaced=tuple(part.layers))
         return self.b.finish([operand for entry in self.outputs for operand in entry.operands])
+
+    def _keys(self, name: str) -> frozenset[str]:
+        return frozenset(filter(is_key, self.document.folded_from.get(name, [name])))
 
     def _is_free(self, name: str) -> bool:
         """A layer's name ends behind its bias, even if its first node has the same name."""
@@ -139,7 +144,8 @@ class Translation:
 
     def _run_graph(self, graph: GraphProto, frame: _Frame) -> list[Entry]:
         for tensor in graph.initializer:
-            frame.scope[tensor.name] = stored_entry(self.b, tensor, tensor.name)
+            entry = stored_entry(self.b, tensor, tensor.name)
+            frame.scope[tensor.name] = replace(entry, keys=self._keys(tensor.name))
         for sparse in graph.sparse_initializer:
             self.b.spend(math.prod(sparse.dims))
             frame.scope[sparse.values.name] = Entry(Const(decode_sparse(sparse)), sparse.values.data_type)
@@ -158,6 +164,9 @@ class Translation:
         doubt = None if frame.inside_operator else self._doubts.get(node.output[0])
         entries = self._in_doubt(node, read, doubt) if doubt else read
         step = Step(self.b, node, operators.schema_of(node, frame.opsets), list(map(entries.get, node.input)))
+        if not frame.inside_operator:
+            self.b.keys = self._namer.keys(step)
+        keys = self.b.keys
         try:
             results = self._outputs_of(step, entries, frame)
         except _MISFITS as error:
@@ -168,10 +177,19 @@ class Translation:
             ) from error
         for output, entry in results.items():
             self.b.spend(_new_entries(entry, entries.values()))
+            if not entry.origin:
+                entry = replace(
+                    entry, maker=step, keys=frozenset() if entry.values else keys_behind(step, output)
+                )
+            self.b.spend(len(entry.keys))
             self._define(frame, node, output, entry)
         made = {output: frame.scope[output] for output in results}
         for follower in (self._lookups, self._modulation, self._held_layers):
             follower.follow(step, made)
+        self.b.unplaced[listed:] = [
+            replace(each, keys=each.keys or ((each.name,) if each.name in self.document.weights else keys))
+            for each in self.b.unplaced[listed:]
+        ]
         if not frame.inside_operator and not _is_settled_branch(step):
             self.ran.append(TranslatedNode(node, name, read, made, self.b.unplaced[listed:]))
         elif not frame.inside_operator:

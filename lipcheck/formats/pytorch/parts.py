@@ -15,17 +15,20 @@ from torch import Tensor, nn
 from torch._C._functorch import is_functorch_wrapped_tensor
 
 from lipcheck.errors import ModelError, UsageError
+from lipcheck.formats.aliases import owner_of, with_ties
 from lipcheck.formats.pytorch.containers import contents_of
 from lipcheck.formats.pytorch.ends import pruned
 from lipcheck.formats.pytorch.inputs import argument_names
 from lipcheck.formats.pytorch.invocation import Invocation
 from lipcheck.formats.pytorch.passes import Nesting, Passes, passes_of
 from lipcheck.formats.pytorch.reading import Reading, checked, read_nested, settled
-from lipcheck.formats.pytorch.scopes import Entry
+from lipcheck.formats.pytorch.scopes import Entry, ties_of
 from lipcheck.formats.pytorch.tape import Alias, Layer, Tape, leaves
 from lipcheck.formats.pytorch.translate import Translation
 from lipcheck.graph import Box, Graph
+from lipcheck.report import prefixes
 
+_HOLDERS = (nn.Module, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _LEAKS = "besides what it returns, the model uses a tensor that it computes. Choose a module around both"
 _VARIES = "the model calls it differently from one run to the next"
 _UNSURE = "it is called after the input has left torch, so its settings and masks may depend on the input"
@@ -43,17 +46,20 @@ class _Part:
     fault: str | None = None
 
 
-def names_of_parts(root: nn.Module, ran: Set[str], *, escaped: bool) -> tuple[str, ...]:
+def names_of_parts(root: nn.Module, ran: Set[str], used: Set[str], *, escaped: bool) -> tuple[str, ...]:
     """Under each of their names. TorchScript does not show what runs, so all of its modules count.
 
-    So do all that can be called once the input has left torch, as another input may take another path.
+    So do all that can be called once the input has left torch, as another input may take another path. And so
+    do those whose weights are `used` without a call, so that a glob which matches one is refused.
     """
+    owners = {prefix for key in with_ties(used, ties_of(root)) for prefix in prefixes(owner_of(key))}
     modules = {
         module
         for path, module in root.named_modules()
         if path in ran
         or isinstance(module, torch.jit.ScriptModule)
         or (escaped and type(module).forward is not nn.Module.forward)
+        or (path in owners and type(module) not in _HOLDERS)
     }
     return tuple(
         path for path, module in root.named_modules(remove_duplicate=False) if path and module in modules
@@ -83,14 +89,17 @@ def read_parts(
                     "Choose other modules, or bound this one as a model of its own."
                 )
             if not part.distinct:
-                raise UsageError(f"The model's input does not reach '{name}'. Choose a module that it calls.")
+                raise UsageError(
+                    f"The model's input does not reach '{name}' through a call of it. Choose a module that "
+                    "the model calls, or limit its weights with --max-layer."
+                )
             if part.repeated != len(part.calls):
                 part.fault = _VARIES
             fault = _LEAKS if path in leaking else part.fault
             reading = _refusal(root, path, part, fault) if fault else _side_by_side(part)
             added = (*reading.graph.assumptions, *assumptions, *[_AFTER_ESCAPE.format(name)] * tape.escaped)
             readings[name] = replace(reading, graph=replace(reading.graph, assumptions=added))
-        return readings, names_of_parts(root, passes.ran, escaped=tape.escaped)
+        return readings, names_of_parts(root, passes.ran, passes.keys_in(tape), escaped=tape.escaped)
 
 
 def _path_of(root: nn.Module, name: str) -> str:

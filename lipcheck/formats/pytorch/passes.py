@@ -180,9 +180,11 @@ class Passes:
 
     def _used(self, tape: Tape) -> set[str]:
         """The stored tensors that the pass depends on, as far as a bound can reach."""
-        steps = pruned(tape).up_to_escape().steps
+        return self.keys_in(pruned(tape).up_to_escape())
+
+    def keys_in(self, tape: Tape) -> set[str]:
         return self.consulted.union(
-            *(self.constants.uses_of(each) for step in steps for each in step.constants)
+            *(self.constants.uses_of(each) for step in tape.steps for each in step.constants)
         )
 
     def again(

@@ -31,6 +31,8 @@ class Reading:
     graph: Graph
     ran: frozenset[str]
     """The submodules that the input reached."""
+    used: set[str]
+    """The keys of the stored tensors in use."""
     notices: tuple[str, ...]
     escaped: bool
     """Whether the input left torch, so that it may decide what runs."""
@@ -87,7 +89,7 @@ def checked(passes: Passes, call: Invocation, tape: Tape, input_range: Box | Non
         require_masks_in_range([each.name for each in settings], input_range)
     notices = (*(free_notice(each.name) for each in settings), *_sampling_notices(tape))
     graph = replace(graph, assumptions=graph.assumptions + call.assumptions + unchecked)
-    return Reading(graph, ran, notices, tape.escaped, call)
+    return Reading(graph, ran, passes.keys_in(tape), notices, tape.escaped, call)
 
 
 def _compare(

@@ -17,6 +17,7 @@ from lipcheck.formats.pytorch.mode import differs_in_training
 from lipcheck.formats.pytorch.parts import names_of_parts, read_parts
 from lipcheck.formats.pytorch.passes import passes_of
 from lipcheck.formats.pytorch.reading import Reading, read, read_nested, settled
+from lipcheck.formats.pytorch.scopes import ties_of
 from lipcheck.formats.pytorch.size_uses import size_uses
 from lipcheck.formats.pytorch.state import require_weights
 from lipcheck.formats.pytorch.stored import stored_layers
@@ -37,7 +38,9 @@ _NEEDS_SHAPE = (
 def record_module(module: nn.Module, request: Request, source: Source) -> Model:
     """The module in eval mode, which comes back unchanged. Without a shape, only its layers."""
     require_weights(module)
-    model = Model(source=source, graph=None, request=request, make_module=lambda: module)
+    model = Model(
+        source=source, graph=None, ties=ties_of(module), request=request, make_module=lambda: module
+    )
     if request.module is not None:
         return record_parts(model, [request.module])[request.module]
     calls = _calls(module, request)
@@ -47,7 +50,7 @@ def record_module(module: nn.Module, request: Request, source: Source) -> Model:
         reading = guessed
     else:
         return _without_graph(model, module)
-    parts = names_of_parts(module, reading.ran, escaped=reading.escaped)
+    parts = names_of_parts(module, reading.ran, reading.used, escaped=reading.escaped)
     assumptions = _on_the_mode(model, reading.call)
     return replace(model, graph=reading.graph, assumptions=assumptions, notices=reading.notices, parts=parts)
 

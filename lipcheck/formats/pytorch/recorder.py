@@ -228,6 +228,9 @@ class Recorder(TorchDispatchMode):
                 results=slots,
                 random=schema.is_random(arguments),
                 has_weights=not entrywise and (is_packed or bool(weights)),
+                keys=tuple(
+                    sorted({key for each in weights for key in self.constants.uses_of(each)} - {HELD})
+                ),
                 matrix=matrix if entrywise else None,
             )
         )

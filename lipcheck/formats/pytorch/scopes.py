@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,6 +28,17 @@ def joined(path: str, name: str) -> str:
 def layer_name(key: str) -> str:
     """The layer that a stored weight stands for: `fc` for `fc.weight`."""
     return _WEIGHT_SUFFIX.sub("", key)
+
+
+def ties_of(root: nn.Module) -> dict[str, tuple[str, ...]]:
+    """A saved program has an object for each name of a shared tensor, so those are told by their memory."""
+    names: dict[object, list[str]] = defaultdict(list)
+    for path, module in root.named_modules(remove_duplicate=False):
+        names[id(module)].append(path)
+        for name, each in (*module._parameters.items(), *module._buffers.items()):
+            if type(each) in (Tensor, nn.Parameter) and each is not None and each.layout == torch.strided:
+                names[each.data_ptr() or id(each), each.numel()].append(joined(path, name))
+    return {name: tuple(group) for group in names.values() if len(group) > 1 for name in group}
 
 
 def hooked_weights(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

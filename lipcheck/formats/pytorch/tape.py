@@ -63,6 +63,8 @@ class Call(Step):
     random: bool = False
     has_weights: bool = False
     """Whether it applies a matrix or a kernel that comes from the stored tensors."""
+    keys: tuple[str, ...] = ()
+    """The stored tensors that its matrices and kernels come from."""
     matrix: Const | None = None
     """Such a matrix that it only combines with an activation entry by entry, or picks from."""
 

@@ -97,13 +97,16 @@ class Translation:
             raise ModelError("The model returns no real tensor. Wrap it in a module that returns one.")
         graph = self.names.finish(self.emitter, outputs)
         unruled = {
-            self.weighted[node.output]: node.op.label
+            self.weighted[node.output]: node
             for node in graph.nodes
             if node.output in self.weighted
             and isinstance(node.op, Opaque)
             and node.op.status == "unsupported"
         }
-        layers = tuple(unknown_layer(name, _UNRULED.format(label)) for name, label in unruled.items())
+        layers = tuple(
+            replace(unknown_layer(name, _UNRULED.format(node.op.label)), keys=node.keys)
+            for name, node in unruled.items()
+        )
         return replace(graph, unplaced=(*graph.unplaced, *layers, *modulated_layers(self.tape)))
 
     def _take(self, step: Step) -> None:
@@ -121,6 +124,7 @@ class Translation:
                 self.emitter.begin(step.place.name)
             self.place, self.emitter.results = step.place, step.results
             self.emitter.dtypes = {self.known[slot]: slot.dtype for slot in operands}
+            self.emitter.keys = step.keys if isinstance(step, Call) else ()
             results = self._results(step, arguments)
             self.known.update(zip(step.results, results, strict=True))
             made = zip(step.results, results, strict=True)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from lipcheck.formats.onnx import probes
 from lipcheck.formats.onnx.converters.arithmetic import require_no_wrapping
+from lipcheck.formats.onnx.padding import with_padding_before
 from lipcheck.formats.onnx.step import NoRule, Step, converts
 from lipcheck.graph import Const, ConvGeometry
 from lipcheck.ops import Operand
@@ -142,7 +143,8 @@ def convolve(step: Step, x: Operand, weight: Operand, bias: Operand | None) -> O
         geometry = ConvGeometry(strides, window_padding(step, size, kernel), dilations, groups)
         x = from_first_window(step, x, kernel)
         step.require_room([n + sum(pad) for n, pad in zip(size, geometry.padding, strict=True)])
-    y = step.b.conv(x, weight, bias if isinstance(bias, Const) else None, geometry)
+    padded = with_padding_before(step, geometry)
+    y = step.b.conv(x, weight, bias if isinstance(bias, Const) else None, geometry, padded)
     if bias and bias.shape != y.shape[1:2]:
         raise ValueError("its bias does not have one entry for each channel")
     return (
