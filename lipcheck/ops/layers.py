@@ -117,7 +117,7 @@ class Conv(Weighted):
     """A convolution or transposed convolution of (batch, channels, *size), in torch's weight layout."""
 
     geometry: ConvGeometry
-    padded: ConvGeometry | None = field(default=None, kw_only=True)
+    padded: ConvGeometry | None = field(default=None, kw_only=True, compare=False)
     """The geometry with the padding that the nodes before it do. Only the layer's row counts that."""
     channel_axis = 1
 

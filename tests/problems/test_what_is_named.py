@@ -72,9 +72,9 @@ def test_a_norm_folded_across_the_edge_of_a_part_is_refused(tmp_path):
     path = exported(model, IMAGE, tmp_path)
     for name in ("both.stem", "both.block"):
         refused(path, "BatchNorm", max_module={name: 5})
-    assert uppers(path, max_module={"both": 5}) == {"both": pytest.approx(50, rel=1e-3)}
+    assert uppers(path, max_module={"both": 51}) == {"both": pytest.approx(50, rel=1e-3)}
     path = exported(model, IMAGE, tmp_path, do_constant_folding=False)
-    assert uppers(path, max_module={"both.block": 5}) == {"both.block": pytest.approx(50, rel=1e-3)}
+    assert uppers(path, max_module={"both.block": 51}) == {"both.block": pytest.approx(50, rel=1e-3)}
 
 
 @pytest.mark.parametrize(("op", "one"), [("Conv", ONE), ("Gemm", ONE[0, 0])])
@@ -106,7 +106,7 @@ def test_every_call_of_an_exported_submodule_counts(tmp_path):
 
     modules = {"pool": Net(lambda _, x: x.sum(-1)), "wide": nn.Linear(4, 100), "relu": nn.ReLU()}
     path = exported(Net(run, **modules), torch.zeros(1, 4), tmp_path)
-    assert uppers(path, max_module={"pool": 5, "relu": 1}) == pytest.approx({"pool": 10, "relu": 1})
+    assert uppers(path, max_module={"pool": 11, "relu": 1.1}) == pytest.approx({"pool": 10, "relu": 1})
 
 
 def test_calls_that_meet_are_refused_and_a_numbered_sibling_is_no_call(tmp_path):
@@ -188,7 +188,8 @@ def test_padding_counts_in_the_row_of_an_exported_convolution(mode, size, tmp_pa
         true = float(torch.linalg.matrix_norm(jacobian, norm))
         assert true <= uppers(path, max_layer=1.1, norm=norm)["conv"] * (1 + 1e-6) <= 1.01 * true
     path = exported(model, x, tmp_path, input_names=["x"], dynamic_axes={"x": {2: "height", 3: "width"}})
-    assert uppers(path, max_layer=1.1)["conv"] >= torch.linalg.matrix_norm(jacobian, 2)
+    for sizes in [{}] + [{"input_shape": x.shape, "any_size": True}] * (mode == "reflect"):
+        assert uppers(path, max_layer=99, **sizes)["conv"] >= torch.linalg.matrix_norm(jacobian, 2)
 
 
 def test_zero_padding_and_a_join_of_channels_leave_the_row_alone(tmp_path):

@@ -164,7 +164,9 @@ def alike(a: object, b: object) -> bool:
         if not all(alike(a.fn(x), b.fn(x)) for x in points):
             return False
     if is_dataclass(a):
-        return all(alike(getattr(a, field.name), getattr(b, field.name)) for field in fields(a))
+        return all(
+            alike(getattr(a, field.name), getattr(b, field.name)) for field in fields(a) if field.compare
+        )
     if isinstance(a, dict) and isinstance(b, dict):
         return alike(tuple(a.items()), tuple(b.items()))
     if isinstance(a, tuple | list) and isinstance(b, tuple | list):
