@@ -324,7 +324,11 @@ def test_layer_globs_choose_and_a_tied_weight_is_pointed_out():
     result = lipcheck.normalize(model, target=1, per_layer=True, layer="[0]")
     assert spectral_norms(result.module) == pytest.approx([1, 1, spectral_norms(model)[2]], rel=1e-3)
     assert result.module[0].weight is result.module[2].weight
-    assert "changed with it: 2" in result.notices[-1]
+    assert not any("changed with it" in notice for notice in result.notices)  # It goes by both names.
+    model = nn.Sequential(nn.Embedding(3, 2), linear_of([[4.0, 0], [0, 2], [0, 0]]))
+    model[0].weight = model[1].weight
+    result = lipcheck.normalize(model, target=1, per_layer=True, layer="1", input_shape=(1, 1))
+    assert "changed with it: 0" in result.notices[-1]
 
 
 def test_a_stale_spectral_norm_and_a_pruning_mask_count_as_they_act():
