@@ -6,7 +6,8 @@ from contextlib import nullcontext, suppress
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save_file, save_model
+from torch import nn
 
 import lipcheck
 from lipcheck.errors import ModelError
@@ -183,3 +184,12 @@ def test_another_program_s_config_shows_no_table(tmp_path):
     (tmp_path / "config.json").write_text('{"n_ctx": 7}')
     with pytest.raises(lipcheck.UsageError, match="--table"):
         lipcheck.check(tmp_path, max_layer=2)
+
+
+def test_a_head_that_safetensors_stores_as_its_table_counts_and_is_rescaled(tmp_path):
+    model = nn.ModuleDict({"embedding": nn.Embedding(7, 5), "fc": nn.Linear(5, 7)})
+    model.fc.weight = model.embedding.weight = nn.Parameter(BIG.clone())
+    save_model(model, path := tmp_path / "m.safetensors")
+    assert not lipcheck.check(path, max_layer={"f*": 2}, table="embedding").passed
+    new = lipcheck.normalize(path, target=2, per_layer=True, table="embedding").output
+    assert lipcheck.check(new, max_layer=2).passed

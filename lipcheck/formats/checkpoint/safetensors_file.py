@@ -6,6 +6,7 @@ The safetensors library maps the whole file, which counts against a cap on addre
 import json
 import math
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -61,10 +62,12 @@ class SafetensorsFile:
             header = json.loads(handle.read(length))
         if len(header) > MOST_NODES:
             raise ValueError(f"it is past the limit of {MOST_NODES:,} tensors")
-        # The format keeps no order.
-        names = sorted(header.keys() - {"__metadata__"}, key=lambda name: (natural_order(name), name))
-        annotated = bool(set(header.get("__metadata__") or ()) - {"format"})
-        tensors = {name: self._entry(name, header[name], 8 + length, annotated) for name in names}
+        metadata = header.pop("__metadata__", None) or {}
+        # save_model stores a shared tensor once, and lists its other names here.
+        ties = {name: kept for name, kept in metadata.items() if kept in header and name not in header}
+        annotated = bool(metadata.keys() - {"format", *ties})
+        tensors = {name: self._entry(name, entry, 8 + length, annotated) for name, entry in header.items()}
+        tensors |= {name: replace(tensors[kept], name=name) for name, kept in ties.items()}
         position = 8 + length
         for start, end in sorted(self._spans.values()):
             if start != position:
@@ -72,7 +75,8 @@ class SafetensorsFile:
             position = end
         if position != (size := self.path.stat().st_size):
             raise ValueError(f"its header declares {position:,} bytes, and it has {size:,}")
-        return tensors
+        # The format keeps no order.
+        return {name: tensors[name] for name in sorted(tensors, key=lambda name: (natural_order(name), name))}
 
     def _entry(self, name: str, entry: Any, data_start: int, annotated: bool) -> Stored:
         if entry["dtype"] not in _DTYPES:
