@@ -14,9 +14,11 @@ from lipcheck.graph import Const, Graph, Node, Shape, StoredLayer, Value, leadin
 from lipcheck.graph.box import TINY
 from lipcheck.ops.base import Op
 from lipcheck.ops.entrywise import Affine, BatchNorm
+from lipcheck.ops.matrices import Unsized, hidden_layers
 from lipcheck.ops.moves import Copying
 from lipcheck.ops.opaque import Constant
 from lipcheck.ops.rewrites import rewrite
+from lipcheck.ops.rewrites.idioms import recognise_idioms
 
 Operand = Value | Const
 
@@ -40,6 +42,10 @@ class Assembly:
     def __init__(self) -> None:
         self.inputs: list[Value] = []
         self.unplaced: list[StoredLayer] = []
+        self.matrices: dict[Value, str] = {}
+        """For a result of a step that reads a stored matrix, the name of that matrix."""
+        self.restated: set[Value] = set()
+        """Products with a matrix that a dense node applies as well."""
         self._steps: list[tuple[str, list[Node]]] = [("model", [])]
         self._names: dict[str, tuple[Value, ...]] = {}
         self._assumptions: dict[str, None] = {}
@@ -100,6 +106,7 @@ class Assembly:
         With `inputs`, it starts at those values, which must cut the outputs off from the model's own inputs.
         """
         values = tuple(self.as_value(output) for output in outputs)
+        is_whole = inputs is None
         inputs, cut = tuple(self.inputs if inputs is None else inputs), set(inputs or ())
         applied, unique = [node for node in self.nodes if node.output not in cut], _UniqueNames()
         nodes, ends = self._named_nodes(leading_to(applied, values), values, unique)
@@ -107,6 +114,12 @@ class Assembly:
             if problem := _not_finite(node):
                 raise ModelError(problem)
         graph = Graph(inputs, nodes, values, {}, tuple(self.unplaced), tuple(self._assumptions))
+        graph = recognise_idioms(graph).ending_at(values)
+        # Results that the model drops count, as --until can name them, and so do the bodies of loops.
+        known = {node.output for node in nodes} | self.restated
+        others = [n for n in applied if n.output not in known and (is_whole or isinstance(n.op, Unsized))]
+        hidden = hidden_layers(replace(graph, nodes=(*graph.nodes, *others)), self.matrices)
+        graph = replace(graph, unplaced=graph.unplaced + hidden)
         return _with_names(rewrite(graph), ends | self._names, applied, unique)
 
     def _named_nodes(

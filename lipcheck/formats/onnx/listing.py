@@ -9,9 +9,10 @@ from onnx import AttributeProto, TensorProto
 
 from lipcheck.errors import ModelError
 from lipcheck.formats.onnx.step import MAKES_LAYERS, Entry, Step
-from lipcheck.formats.onnx.tensors import is_integer
+from lipcheck.formats.onnx.tensors import REALS, is_integer
 from lipcheck.graph import Const, ConvGeometry, StoredLayer
 from lipcheck.ops.inner import recurrent_layer, unknown_layer
+from lipcheck.ops.matrices import is_matrix
 
 RECURRENT = {("", "RNN"), ("", "GRU"), ("", "LSTM")}
 
@@ -48,6 +49,12 @@ def matrix_in(name: str, entry: Entry, rank: int = 2) -> str:
 
 def _named(step: Step) -> list[tuple[str, Entry]]:
     return [(name, entry) for name, entry in zip(step.node.input, step.entries, strict=False) if entry]
+
+
+def matrix_met(step: Step) -> str:
+    """The name of a constant matrix among the node's inputs, other than a mask."""
+    consts = ((name, each) for name, entry in _named(step) if entry.dtype in REALS for each in entry.operands)
+    return next((c.source or name for name, c in consts if isinstance(c, Const) and is_matrix(c)), "")
 
 
 def weights_held(step: Step, results: Iterable[tuple[str, Entry]] = ()) -> str:

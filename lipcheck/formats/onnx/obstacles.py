@@ -14,9 +14,10 @@ from lipcheck.formats.onnx.fallback import SingleNodeModel
 from lipcheck.formats.onnx.inputs import declared_dims
 from lipcheck.formats.onnx.step import MAKES_LAYERS, Entry, NoRule, Step, values_of
 from lipcheck.formats.onnx.structure import all_nodes, subgraphs
-from lipcheck.formats.onnx.tensors import is_number
+from lipcheck.formats.onnx.tensors import REALS, is_number
 from lipcheck.graph import Const, Value
-from lipcheck.ops import Move, Opaque
+from lipcheck.ops import Opaque, Operand
+from lipcheck.ops.matrices import Role, State, Unsized, long_axes
 
 _UNKNOWN_SHAPE = "the shape of its input is not known"
 
@@ -25,6 +26,8 @@ class Obstacles:
     def __init__(self, b: BudgetedBuilder, graph: GraphProto, symbols: Mapping[str, int]) -> None:
         self.b, self._symbols = b, symbols
         self._declared = {item.name: item for item in (*graph.value_info, *graph.output)}
+        self.products: dict[Entry, tuple[Value, Const]] = {}
+        """The factors of each product of an activation and a stored matrix."""
         self._adds = {
             name: node for node in all_nodes(graph.node) if node.op_type == "Add" for name in node.input
         }
@@ -40,21 +43,31 @@ class Obstacles:
         may_be_layer = step.key in MAKES_LAYERS and not carries
         if not self._list_layer(step, scope) and may_be_layer:
             self._list_unproved(step, listing.weights_held(step), _UNKNOWN_SHAPE)
-        values = values_of(entries.values())
-        unsized = next(entry.values[0] for entry in entries.values() if not entry.sized)
-        joined = unsized if len(values) == 1 else self.b.apply(Move(_nothing, step.op), *values)
+        role, values = _role(step), values_of(entries.values())
+        joined: Operand = next(entry.values[0] for entry in entries.values() if not entry.sized)
+        matrix = None if carries else _matrix(step, role)
+        if len(values) > 1 or role != "keeps" or matrix:
+            consts = (each.held for each in entries.values() if role == "scales" and not carries)
+            vector = next((c for c in consts if isinstance(c, Const) and len(long_axes(c)) == 1), None)
+            joined = self.b.apply(Unsized(_nothing, step.op, role, matrix, vector), *values)
         types = map(step.output_type, range(len(step.node.output)))
         return [Entry(joined, dtype, sized=False, carries=carries) for dtype in types]
 
-    def follow_matrices(self, step: Step) -> str:
-        """For a node with a rule and known shapes: the stored matrix that the input picks as its result."""
-        varying = [entry for entry in step.entries if entry and entry.values]
-        if not varying or not all(entry.sized for entry in varying):
-            return ""
-        if not (carries := listing.carried_matrix(step)) and step.key in MAKES_LAYERS:
-            picked = next((entry.carries for entry in varying if entry.carries), "")
-            self._list_unproved(step, picked, "the input decides which of them apply")
-        return carries
+    def follow(self, step: Step, made: Mapping[str, Entry]) -> None:
+        """Tells the builder which results a stored matrix went into."""
+        reals = [entry for entry in made.values() if entry.values and entry.dtype in REALS and entry.sized]
+        if not reals or step.key in MAKES_LAYERS:
+            return
+        for entry in reals:
+            is_picked = entry.carries and not any(
+                each and each.values and each.carries for each in step.entries
+            )
+            if name := entry.carries if is_picked else listing.matrix_met(step):
+                self.b.matrices |= dict.fromkeys(entry.values, name)
+        if step.op == "Mul" and "axis" not in step.given:
+            x, const = sorted(step.operands, key=lambda each: isinstance(each, Const))
+            if isinstance(x, Value) and isinstance(const, Const) and len(long_axes(const)) > 1:
+                self.products[reals[0]] = x, const
 
     def list_weights(
         self, step: Step, scope: Mapping[str, Entry], why: NoRule, results: Iterable[tuple[str, Entry]]
@@ -125,6 +138,32 @@ class Obstacles:
             return self.unsized(step.op, why, values, dtype)
         op = Opaque(step.op, why.status, why.reason, shape, partial(lone.run, info.name) if lone else None)
         return Entry(self.b.apply(op, *(lone.free.values() if lone else values)), dtype, origin="no rule")
+
+
+def _role(step: Step) -> Role:
+    if step.op in ("Softmax", "LogSoftmax"):
+        return "weighs"
+    if step.key in MAKES_LAYERS:
+        factors = step.entries if step.op == "Einsum" else step.entries[:2]
+        return "multiplies" if sum(bool(each and each.values) for each in factors) > 1 else "projects"
+    is_norm = step.op.endswith("Normalization") and step.op != "BatchNormalization"
+    if is_norm or step.key in listing.RECURRENT or step.op in ("Shape", "Size"):
+        return "projects"
+    if step.op == "Attention":
+        return "multiplies"
+    if step.op in ("ReduceSum", "ReduceMean", "CumSum") or step.op.endswith("AveragePool"):
+        return "sums"
+    return "scales" if step.op in ("Mul", "Div") else "keeps"
+
+
+def _matrix(step: Step, role: Role) -> tuple[str, State] | None:
+    """The stored matrix that meets an activation in this node."""
+    if role not in ("keeps", "scales"):
+        return None
+    fixed, carried = listing.matrix_met(step), next((e.carries for e in step.entries if e and e.carries), "")
+    if role == "scales" or step.op == "RotaryEmbedding":
+        return (fixed, "unsized") if fixed else (carried, "factor") if carried else None
+    return (fixed or carried, "held") if fixed or carried else None
 
 
 def _are_plain(entries: Mapping[str, Entry]) -> bool:

@@ -15,12 +15,12 @@ from lipcheck.errors import ModelError
 from lipcheck.formats.onnx import fused, operators
 from lipcheck.formats.onnx.budget import BudgetedBuilder
 from lipcheck.formats.onnx.converters.constants import stored_entry
+from lipcheck.formats.onnx.converters.einsum import as_dense
 from lipcheck.formats.onnx.document import Document
 from lipcheck.formats.onnx.held_layers import HeldLayers
 from lipcheck.formats.onnx.inputs import Input, Interface
-from lipcheck.formats.onnx.listing import matrix_in, stored_layer
+from lipcheck.formats.onnx.listing import carried_matrix, matrix_in, stored_layer
 from lipcheck.formats.onnx.lookups import Lookups
-from lipcheck.formats.onnx.modulation import Modulation
 from lipcheck.formats.onnx.names import LAYERS, Namer
 from lipcheck.formats.onnx.obstacles import Obstacles
 from lipcheck.formats.onnx.parts import Groups, Part, TranslatedNode
@@ -83,7 +83,7 @@ class Translation:
         nodes = list(all_nodes(graph.node))
         self._namer, self._fused, self._lookups = Namer(nodes), fused.Fused(nodes), Lookups()
         self.obstacles = Obstacles(self.b, graph, interface.symbols)
-        self._modulation, self._held_layers = Modulation(), HeldLayers()
+        self._held_layers = HeldLayers()
         self._step_names = {self._namer.name(node) for node in nodes}
         self._tensors: dict[str, Value] = {}
         for item in interface.inputs:
@@ -101,7 +101,8 @@ class Translation:
             if tensor in values or (tensor is None and self._is_free(name)):
                 self.b.alias(name, *values)
         if part:
-            return replace(self.b.finish(part.outputs, part.inputs), unplaced=tuple(part.layers))
+            graph = self.b.finish(part.outputs, part.inputs)
+            return replace(graph, unplaced=(*part.layers, *graph.unplaced[len(self.b.unplaced) :]))
         return self.b.finish([operand for entry in self.outputs for operand in entry.operands])
 
     def _is_free(self, name: str) -> bool:
@@ -170,7 +171,7 @@ class Translation:
             self.b.spend(_new_entries(entry, entries.values()))
             self._define(frame, node, output, entry)
         made = {output: frame.scope[output] for output in results}
-        for follower in (self._lookups, self._modulation, self._held_layers):
+        for follower in (self._lookups, self.obstacles, self._held_layers):
             follower.follow(step, made)
         if not frame.inside_operator and not _is_settled_branch(step):
             self.ran.append(TranslatedNode(node, name, read, made, self.b.unplaced[listed:]))
@@ -224,7 +225,7 @@ class Translation:
             results = self._converted(step, entries, frame)
         except NoRule as obstacle:
             return self._without_rule(step, entries, frame, obstacle)
-        made, carries = {}, self.obstacles.follow_matrices(step)
+        made, carries = {}, carried_matrix(step) if values_of(entries.values()) else ""
         for place, name in enumerate(step.node.output):
             if name and place < len(results):
                 result = results[place]
@@ -253,7 +254,7 @@ class Translation:
         is_lookup = step.key == ("", "Gather") and step.node.output[0] in self.interface.lookups
         if is_lookup and not values_of(entries.values()):
             return [self._embedding(step)]
-        if dense := self._modulation.as_dense(step):
+        if dense := as_dense(step, self.obstacles.products):
             return [dense]
         if converter:
             result = converter(step)

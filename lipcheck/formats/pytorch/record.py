@@ -117,7 +117,7 @@ def _without_graph(model: Model, module: nn.Module) -> Model:
     if model.request.fix:
         raise UsageError("--fix needs the shapes of the model's other inputs. Give --input-shape.")
     with passes_of(module, read_nested):
-        layers = stored_layers(module)
+        layers = stored_layers(module, tables=model.request.table or ())
     if not layers:
         raise ModelError("The model has no weights that tell its input shape. Give --input-shape.")
     return replace(model, layers=layers, assumptions=_on_the_mode(model, None), notices=(_NEEDS_SHAPE,))

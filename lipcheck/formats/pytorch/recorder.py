@@ -37,6 +37,7 @@ from lipcheck.formats.pytorch.tape import (
 )
 from lipcheck.formats.verify import digest
 from lipcheck.graph import Const
+from lipcheck.ops.matrices import is_matrix
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _READS_ONLY_SHAPES = _UNINITIALISED | {
@@ -216,10 +217,11 @@ class Recorder(TorchDispatchMode):
             return output
         slots = tuple(result_slot(schema, operands, result) for result in results)
         weights = list(filter(self._is_stored_matrix, leaves(described)))
-        matrix = next((each for each in weights if sum(size > 1 for size in each.shape) > 1), None)
         is_packed = any(isinstance(leaf, torch.ScriptObject) for leaf in leaves(described))
         entrywise = torch.Tag.pointwise in schema.tags or schema.name in _READS_ENTRIES
-        entrywise |= "embedding" in schema.name
+        entrywise |= "embedding" in schema.name and described.get("per_sample_weights") is None
+        matrices = filter(is_matrix, weights if entrywise else ())
+        names = (each.source or min(self.constants.uses_of(each) - {HELD}) for each in matrices)
         self.tape.steps.append(
             Call(
                 place=place,
@@ -228,7 +230,7 @@ class Recorder(TorchDispatchMode):
                 results=slots,
                 random=schema.is_random(arguments),
                 has_weights=not entrywise and (is_packed or bool(weights)),
-                matrix=matrix if entrywise else None,
+                matrix=next(names, ""),
             )
         )
         for result, slot in zip(results, slots, strict=True):

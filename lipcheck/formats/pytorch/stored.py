@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.utils import prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
-from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lipcheck.errors import ModelError
 from lipcheck.formats.checkpoint.accounting import may_be_layer, obstacles
 from lipcheck.formats.checkpoint.layouts import Effective
+from lipcheck.formats.checkpoint.tables import declared_tables
 from lipcheck.formats.pytorch.constants import plain
+from lipcheck.formats.pytorch.schemas import schema_of
 from lipcheck.formats.pytorch.scopes import hooked_weights, joined, layer_name
+from lipcheck.formats.pytorch.tape import tensors_in
 from lipcheck.graph import Const, ConvGeometry, StoredLayer
 from lipcheck.nn import ConvexQP, Equilibrium
 from lipcheck.nn.equilibrium import contraction_of, recurrent_weight
@@ -28,18 +30,26 @@ from lipcheck.ops.inner import matrix_layer, unknown_layer
 _WEIGHT_HOOKS = (SpectralNorm, WeightNorm, prune.BasePruningMethod)
 _ENTRYWISE = {"LayerNorm", "RMSNorm"}
 _TABLES = {"Embedding", "EmbeddingBag"}
-_APPLIES = {
-    functional.linear, functional.conv1d, functional.conv2d, functional.conv3d, functional.conv_transpose1d,
-    functional.conv_transpose2d, functional.conv_transpose3d,
+_KNOWN_CODE = ("torch.nn.modules.", "lipcheck.nn.")
+_COPIES = {"clone", "_to_copy", "_unsafe_view"}
+_PRODUCTS = {
+    "linear", "matmul", "mm", "addmm", "bmm", "mv", "convolution", "_convolution", "conv1d", "conv2d", "conv3d",
+    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
 }  # fmt: skip
 _NEEDS_SHAPE = "Give --input-shape, so that the model is read as it runs."
 
 
-def stored_layers(root: nn.Module, prefix: str = "") -> tuple[StoredLayer, ...]:
-    """Call in eval mode, with the module's state preserved."""
+def stored_layers(
+    root: nn.Module, prefix: str = "", tables: Iterable[str] | None = None
+) -> tuple[StoredLayer, ...]:
+    """Call in eval mode, with the module's state preserved.
+
+    With `tables`, the globs of --table, any other table that custom code can reach may be a dense layer.
+    """
     keys = {id(tensor): key for key, tensor in root.named_parameters(prefix)}
+    registered = {*keys, *map(id, root.buffers())}
     modules = {
-        path: (module, dict(_effective_tensors(module)))
+        path: (module, dict(_attributes(module, registered)) | dict(_effective_tensors(module)))
         for path, module in root.named_modules(prefix=prefix)
         if "parametrizations" not in path.split(".")
     }
@@ -52,6 +62,12 @@ def stored_layers(root: nn.Module, prefix: str = "") -> tuple[StoredLayer, ...]:
     for path, (module, tensors) in modules.items():
         if _class_name(module) not in _ENTRYWISE:
             layers |= _layers_of(module, path, tensors, keys, described)
+    declared = declared_tables(described, tables or ())
+    layers = {key: each for key, each in layers.items() if key not in declared or each.op == "embedding"}
+    custom = tuple(f"{path}." * bool(path) for path, (module, _) in modules.items() if not _is_plain(module))
+    for key, layer in layers.items():
+        if tables is not None and layer.op == "embedding" and key not in declared and key.startswith(custom):
+            layers[key] = replace(layer, op="linear", in_doubt="table")
     for key in obstacles([key for key, layer in layers.items() if layer.sources], described):
         reason = f"other tensors that are stored with its weight may add to it. {_NEEDS_SHAPE}"
         layers[key] = replace(layers[key], obstacle=reason)
@@ -72,9 +88,11 @@ def _layers_of(
         if "weight" in name and 2 <= tensor.dim() <= 5 and tensor.is_floating_point():
             own = [each for each in dict.fromkeys((name, name.replace("weight", "bias"))) if each in sources]
             layers[key] = _layer(module, key, tensor, tuple(sources[each] for each in own))
-            if name == "weight" and not _is_plain(module) and _applies_another(module, tensor):
-                reason = f"it computes the weight that it applies from the one that it stores. {_NEEDS_SHAPE}"
-                layers[key] = replace(layers[key], obstacle=reason)
+            if not _is_plain(module) and layers[key].op != "embedding":
+                reason = f"its code is not seen to apply the weight as it is stored. {_NEEDS_SHAPE}"
+                obstacle = None if _applies_as_stored(module, tensor) else reason
+                oriented = tensor.dim() > 2 or isinstance(module, nn.Linear)
+                layers[key] = replace(layers[key], obstacle=obstacle, oriented=oriented)
         elif isinstance(module, Equilibrium) and name == "feedback":
             applied = Const(recurrent_weight(contraction_of(plain(tensor).double())))
             layers[key] = matrix_layer(joined(path, "recurrent_weight"), path, applied)
@@ -90,35 +108,66 @@ def _layers_of(
 
 
 def _is_plain(module: nn.Module) -> bool:
-    """Whether it runs the code of one of torch's own layers."""
+    """Whether it runs the code of one of torch's layers, or of lipcheck's."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return module._c.qualified_name.removeprefix("__torch__.").startswith(_KNOWN_CODE)  # type: ignore[union-attr]
     home = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
-    return home is not nn.Module and home.__module__.startswith("torch.nn.modules.")
+    return home is not nn.Module and home.__module__.startswith(_KNOWN_CODE)
 
 
-class _AppliedWeights(TorchFunctionMode):
-    def __init__(self) -> None:
+class _Uses(TorchDispatchMode):
+    """Notes the operators that compute with a weight."""
+
+    def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        self.seen: list[Tensor] = []
+        self.forms = [weight.flatten(), weight.transpose(0, 1).flatten()]
+        self.seen: set[str] = set()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _APPLIES:
-            self.seen.append(args[1] if len(args) > 1 else kwargs["weight"])
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Skipping it would import it, which takes seconds."""
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, tensors = schema_of(func).name, tensors_in([args, kwargs])
+        if not func.is_view and name not in _COPIES and any(map(self._is_weight, tensors)):
+            self.seen.add(name)
         return func(*args, **(kwargs or {}))
 
+    def _is_weight(self, tensor: Tensor) -> bool:
+        return tensor.numel() == len(self.forms[0]) and any(map(tensor.flatten().equal, self.forms))
 
-def _applies_another(module: nn.Module, weight: Tensor) -> bool:
-    """Runs a custom layer on a small input, to catch one that scales or standardises its weight first."""
-    width = getattr(module, "in_channels", weight.shape[1])
-    with _AppliedWeights() as applied, suppress(Exception):
-        module(weight.new_ones(1, width, *(4 * size for size in weight.shape[2:])))
-    own = [weight, weight.transpose(0, 1)]
-    return bool(applied.seen) and not any(each.equal(same) for each in applied.seen for same in own)
+
+def _applies_as_stored(module: nn.Module, weight: Tensor) -> bool:
+    """Runs a custom layer on small inputs, to see that its weight goes into products and nothing else."""
+    uses, generator = _Uses(weight), torch.Generator().manual_seed(0)
+    for width in {getattr(module, "in_channels", weight.shape[1]), weight.shape[0]}:
+        x = torch.randn(1, width, *(4 * size for size in weight.shape[2:]), generator=generator).to(weight)
+        with uses, suppress(Exception):
+            module(x)
+    return bool(uses.seen) and uses.seen <= _PRODUCTS
 
 
 def _class_name(module: nn.Module) -> str:
     """For a subclass of one of torch's layers, the name of that layer."""
     own = (kind.__name__ for kind in type(module).__mro__ if kind.__module__.startswith("torch.nn.modules."))
     return module.original_name if isinstance(module, torch.jit.ScriptModule) else next(own)  # type: ignore[return-value]
+
+
+def _attributes(module: nn.Module, registered: set[int]) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that it holds besides its parameters and buffers. A trace has them in its code."""
+    held = {name: value for name, value in vars(module).items() if name != "_flat_weights"}
+    if isinstance(module, torch.jit.ScriptModule):
+        script: Any = module
+        own = torch._C._jit_debug_module_iterators(script._c)["named_attributes"]  # type: ignore[attr-defined]
+        held = {name: value for name, value in own if name != "_flat_weights"}
+        for method in map(script._c._get_method, script._c._method_names()):
+            constants = (node.output().toIValue() for node in method.graph.findAllNodes("prim::Constant"))
+            held[f"{method.name}_constant"] = list(constants)
+    for name, value in held.items():
+        for place, tensor in enumerate(tensors_in(value)):
+            if id(tensor) not in registered:
+                yield name if tensor is value else f"{name}[{place}]", tensor
 
 
 def _effective_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -63,8 +63,8 @@ class Call(Step):
     random: bool = False
     has_weights: bool = False
     """Whether it applies a matrix or a kernel that comes from the stored tensors."""
-    matrix: Const | None = None
-    """Such a matrix that it only combines with an activation entry by entry, or picks from."""
+    matrix: str = ""
+    """The name of such a matrix that it only combines with an activation entry by entry, or picks from."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -16,7 +16,6 @@ from lipcheck.formats.pytorch.borrowed import runner_for
 from lipcheck.formats.pytorch.converters import DECISIONS, Emitter, NoRule, convert_complex, converter_for
 from lipcheck.formats.pytorch.converters.views import gather
 from lipcheck.formats.pytorch.ends import pruned
-from lipcheck.formats.pytorch.modulation import modulated_layers
 from lipcheck.formats.pytorch.names import Names
 from lipcheck.formats.pytorch.schemas import schema_of
 from lipcheck.formats.pytorch.tape import (
@@ -104,7 +103,7 @@ class Translation:
             and node.op.status == "unsupported"
         }
         layers = tuple(unknown_layer(name, _UNRULED.format(label)) for name, label in unruled.items())
-        return replace(graph, unplaced=(*graph.unplaced, *layers, *modulated_layers(self.tape)))
+        return replace(graph, unplaced=(*graph.unplaced, *layers))
 
     def _take(self, step: Step) -> None:
         if step.results and all(slot.tokens for slot in step.results):
@@ -127,6 +126,8 @@ class Translation:
             self.values |= {slot: each for slot, each in made if isinstance(each, Value)}
             if isinstance(step, Call) and step.has_weights:
                 self.weighted |= dict.fromkeys(results, step.place.name)
+            if isinstance(step, Call) and step.matrix:
+                self.emitter.matrices |= {each: step.matrix for each in results if isinstance(each, Value)}
             self.names.step_ends(step.place, results)
             decided = bool(operands) and all(slot in self.deciding for slot in operands)
             discrete = [slot for slot in step.results if decided or not slot.dtype.is_floating_point]

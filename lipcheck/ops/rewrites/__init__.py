@@ -5,14 +5,13 @@ from dataclasses import replace
 from lipcheck.graph import Graph
 from lipcheck.ops.decisions import Comparison, Seam, Take
 from lipcheck.ops.fourier import Fourier
-from lipcheck.ops.rewrites.idioms import exponent_of, recognise_idioms
+from lipcheck.ops.rewrites.idioms import exponent_of
 
 _SEAMS = "The sides of a switch are taken to meet where they differ only by the rounding of constants."
 
 
 def rewrite(graph: Graph) -> Graph:
-    """The same function of the same inputs, with the same output values."""
-    graph = recognise_idioms(graph).ending_at(graph.outputs)
+    """The same function of the same inputs, with the same output values. Recognise idioms first."""
     if not any(
         isinstance(n.op, Comparison | Take | Fourier) or exponent_of(n.op) == 0.5 for n in graph.nodes
     ):

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
 
-from lipcheck.formats.onnx.step import Step, converts
+from lipcheck.formats.onnx.converters.reductions import reduced_axes
+from lipcheck.formats.onnx.step import Entry, Step, converts
+from lipcheck.graph import Const, Value
 from lipcheck.ops import Builder, Operand
+from lipcheck.ops.builder import number
 
 Term = tuple[Operand, list[str]]
 """A tensor, with a letter for each axis. The axes that an ellipsis covers are numbered from the last."""
@@ -64,7 +67,7 @@ def _contracted(b: Builder, left: Term, right: Term, needed: Sequence[str]) -> T
     return b.reshape(product, product.shape[:lead] + row_shape + column_shape), batch + rows + columns
 
 
-def sum_of_products(b: Builder, x: Operand, y: Operand, axes: Sequence[int]) -> Operand:
+def _sum_of_products(b: Builder, x: Operand, y: Operand, axes: Sequence[int]) -> Operand:
     """(x * y).sum(axes) as a matrix product, without its axes of length 1. Axes count from the end."""
     terms = []
     for each in (x, y):
@@ -74,6 +77,23 @@ def sum_of_products(b: Builder, x: Operand, y: Operand, axes: Sequence[int]) -> 
     wanted = sorted({*left[1], *right[1]} - set(map(str, axes)), key=int)
     left, right = _simplified(b, left, wanted + right[1]), _simplified(b, right, wanted + left[1])
     return _arranged(b, _contracted(b, left, right, wanted), wanted)
+
+
+def as_dense(step: Step, products: Mapping[Entry, tuple[Value, Const]]) -> Operand | None:
+    """A sum over the product of an activation and a stored matrix, along an axis that both have."""
+    factors = products.get(step.entry(0)) if step.schema and step.op in ("ReduceSum", "ReduceMean") else None
+    if not factors or any(entry and entry.values for entry in step.entries[1:]):
+        return None
+    b, shape, axes = step.b, step[0].shape, [axis - step.rank for axis in reduced_axes(step)]
+    if not any(all(len(x.shape) >= -axis and x.shape[axis] > 1 for x in factors) for axis in axes):
+        return None
+    b.begin(b.name)
+    b.restated.update(step.entry(0).values)
+    y = _sum_of_products(b, *factors, axes)
+    if step.op == "ReduceMean":
+        y = b.div(y, number(math.prod(shape[axis] for axis in axes)))
+    lengths, keeps = enumerate(shape, -len(shape)), step.flag("keepdims")
+    return b.reshape(y, [1 if i in axes else n for i, n in lengths if keeps or i not in axes])
 
 
 @converts("Einsum", layer=True)
