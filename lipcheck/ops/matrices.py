@@ -37,8 +37,8 @@ _HIDES = -1e4
 """A shift this low only hides entries from a softmax."""
 _MOST_TRACED = 2**26
 _COMBINED = (
-    "a value that holds the weights '{}' multiplies activations. Apply them as a plain layer, or pass a table "
-    "through a dense or normalisation layer first"
+    "a value that holds the weights '{}' multiplies activations. Apply them as a plain layer, or pass a "
+    "table through a dense or normalisation layer first"
 )
 
 
@@ -207,9 +207,9 @@ def _stacks(graph: Graph, spread: set[Node]) -> Iterator[StoredLayer]:
             stacks[len(entries), isinstance(node.op, Dense) and vector.source][identity] = node, vector
     for stack in stacks.values():
         nodes, vectors = zip(*stack.values(), strict=True)
-        matrix = torch.stack([_compact(each).double() for each in vectors])
         source = vectors[0].source if len({each.source for each in vectors}) == 1 else None
         if len(vectors) > 1:
+            matrix = torch.stack([_compact(each).double() for each in vectors])
             yield _with_norm(vectors[0].source or nodes[0].name, Const(matrix, source))
 
 
@@ -236,15 +236,15 @@ def _role(node: Node) -> Role:
 
 def _started(graph: Graph, node: Node, read: Mapping[Value, str]) -> Iterator[tuple[str, State]]:
     op = node.op
-    if isinstance(op, Unsized):
-        yield from [op.matrix] if op.matrix else ()
+    if isinstance(op, Unsized) and op.matrix:
+        yield op.matrix
     elif isinstance(op, Affine):
         parts: Sequence[tuple[Const | None, State]] = ((op.scale, "gain"), (op.shift, "held"))
         for const, state in () if _is_in_norm(graph, node) else parts:
             if const and is_matrix(const):
                 yield _name(const, node, read), state
-    elif isinstance(op, Constant):
-        yield from [(_name(op.const, node, read), "held")] if is_matrix(op.const) else ()
+    elif isinstance(op, Constant) and is_matrix(op.const):
+        yield _name(op.const, node, read), "held"
     elif node.output in read and op.kind in ("other", "activation") and _role(node) == "keeps":
         yield read[node.output], "held"
 

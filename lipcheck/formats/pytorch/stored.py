@@ -33,8 +33,8 @@ _TABLES = {"Embedding", "EmbeddingBag"}
 _KNOWN_CODE = ("torch.nn.modules.", "lipcheck.nn.")
 _COPIES = {"clone", "_to_copy", "_unsafe_view"}
 _PRODUCTS = {
-    "linear", "matmul", "mm", "addmm", "bmm", "mv", "convolution", "_convolution", "conv1d", "conv2d", "conv3d",
-    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
+    "linear", "matmul", "mm", "addmm", "bmm", "mv", "convolution", "_convolution", "conv1d", "conv2d",
+    "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
 }  # fmt: skip
 _NEEDS_SHAPE = "Give --input-shape, so that the model is read as it runs."
 
@@ -102,15 +102,15 @@ def _layers_of(
             layers[key] = unknown_layer(
                 key, f"it is not known whether it is a layer's weight. {_NEEDS_SHAPE}"
             )
-    if any(isinstance(value, torch.ScriptObject) for value in vars(module).values()):
+    if isinstance(module, torch.jit.ScriptModule):
+        layers[path] = unknown_layer(path, f"its TorchScript code may hold or change weights. {_NEEDS_SHAPE}")
+    elif any(isinstance(value, torch.ScriptObject) for value in vars(module).values()):
         layers[path] = unknown_layer(path, "its weights are packed. Check the model before it is quantised.")
     return layers
 
 
 def _is_plain(module: nn.Module) -> bool:
     """Whether it runs the code of one of torch's layers, or of lipcheck's."""
-    if isinstance(module, torch.jit.ScriptModule):
-        return module._c.qualified_name.removeprefix("__torch__.").startswith(_KNOWN_CODE)  # type: ignore[union-attr]
     home = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
     return home is not nn.Module and home.__module__.startswith(_KNOWN_CODE)
 
@@ -155,18 +155,10 @@ def _class_name(module: nn.Module) -> str:
 
 
 def _attributes(module: nn.Module, registered: set[int]) -> Iterator[tuple[str, Tensor]]:
-    """The tensors that it holds besides its parameters and buffers. A trace has them in its code."""
-    held = {name: value for name, value in vars(module).items() if name != "_flat_weights"}
-    if isinstance(module, torch.jit.ScriptModule):
-        script: Any = module
-        own = torch._C._jit_debug_module_iterators(script._c)["named_attributes"]  # type: ignore[attr-defined]
-        held = {name: value for name, value in own if name != "_flat_weights"}
-        for method in map(script._c._get_method, script._c._method_names()):
-            constants = (node.output().toIValue() for node in method.graph.findAllNodes("prim::Constant"))
-            held[f"{method.name}_constant"] = list(constants)
-    for name, value in held.items():
+    """The tensors that it holds besides its parameters and buffers."""
+    for name, value in vars(module).items():
         for place, tensor in enumerate(tensors_in(value)):
-            if id(tensor) not in registered:
+            if id(tensor) not in registered and name != "_flat_weights":
                 yield name if tensor is value else f"{name}[{place}]", tensor
 
 
