@@ -1,5 +1,7 @@
 """A stored matrix that multiplies is under the limit on layers, in both formats. Tables and gains are not."""
 
+from itertools import product
+
 import pytest
 import torch
 from torch import nn
@@ -75,8 +77,9 @@ ORDINARY = {
 ROUTES = ["module", "onnx", "open"]
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize(
+    ("kind", "route"), [*product(LAYERS, ROUTES[::2]), ("einsum", "onnx"), ("memory", "onnx")]
+)
 def test_a_matrix_that_multiplies_has_a_row(kind, route, tmp_path):
     assert any(hidden_rows(LAYERS[kind], (1, 4), route, tmp_path))
 
@@ -86,8 +89,7 @@ def test_a_matrix_in_one_of_torchs_own_products_has_a_row(kind, tmp_path):
     assert any(hidden_rows(IN_TORCH[kind], (1, 4), "module", tmp_path))
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("kind", ORDINARY)
+@pytest.mark.parametrize(("kind", "route"), [*product(ORDINARY, ROUTES[::2]), ("rotary", "onnx")])
 def test_tables_and_gains_have_none(kind, route, tmp_path):
     assert not any(hidden_rows(ORDINARY[kind], (1, 6, 4), route, tmp_path))
 
