@@ -65,8 +65,8 @@ class Call(Step):
     """Whether it applies a matrix or a kernel that comes from the stored tensors."""
     keys: tuple[str, ...] = ()
     """The stored tensors that its matrices and kernels come from."""
-    matrix: Const | None = None
-    """Such a matrix that it only combines with an activation entry by entry, or picks from."""
+    matrix: str = ""
+    """The name of such a matrix that it only combines with an activation entry by entry, or picks from."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
