@@ -88,12 +88,14 @@ def _name(const: Const, node: Node, read: Mapping[Value, str]) -> str:
 
 
 def _without_bound(name: str) -> StoredLayer:
-    return unknown_layer(name.removesuffix(".weight"), _COMBINED.format(name), "unknown")
+    return replace(
+        unknown_layer(name.removesuffix(".weight"), _COMBINED.format(name), "unknown"), keys=(name,)
+    )
 
 
 def _with_norm(name: str, matrix: Const) -> StoredLayer:
-    name = name.removesuffix(".weight")
-    return replace(matrix_layer(name, name, matrix), oriented=False)
+    row = name.removesuffix(".weight")
+    return replace(matrix_layer(row, row, matrix), oriented=False, keys=(name,))
 
 
 def _is_summed(graph: Graph, node: Node, scale: Const) -> bool:
