@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lipcheck import deadline
 from lipcheck.graph import Answer
+from lipcheck.ops.shifted import Shifted
 from lipcheck.progress import announce
 from lipcheck.proof.branching.bounds import Splits
 from lipcheck.proof.branching.cells import follows_values
@@ -61,6 +62,8 @@ def _splits(question: Splits, proposer: Proposer, path: str) -> Answer:
         network = question.network()
         if effort.gap is not None and proposer.witness is None and effort.observe:
             raise Unbranchable("no slope was observed")
+        if any(isinstance(layer.curve, Shifted) for layer in network.layers):
+            raise Unbranchable("the file lacks biases")
     except Unbranchable as obstacle:
         _do_without(proposer, str(obstacle))
         return {}
