@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from lipcheck import interrupts
+from lipcheck import interrupts, opened
 from lipcheck.errors import UsageError
 
 _DEVICE_FOLDERS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
@@ -21,13 +21,17 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 @contextmanager
-def staged(destination: Path) -> Iterator[Path]:
+def staged(destination: Path, *, in_place: bool = False) -> Iterator[Path]:
     """Yield a path with the destination's name in a hidden folder beside it, and move it in on success.
 
     Other files written to that folder move first, and the named file last, so it is the commit point: a
     writer that must not disturb the files of the old version gives its own new names. The draft may be a
     folder, and if it is never made, nothing changes. A device or a pipe is written to, never replaced.
     """
+    if opened.includes(destination) and not in_place:
+        raise UsageError(
+            f"The model's code opens {destination}, which would be overwritten. Choose another name."
+        )
     try:
         with _drafting(destination) as draft:
             yield draft
@@ -139,7 +143,7 @@ def _replace(draft: Path, destination: Path) -> None:
 
 
 def _replace_folder(draft: Path, destination: Path) -> None:
-    """Only an older version of the same folder is replaced, and in a single step."""
+    """In a single step, and only by one that has a file for each of its own."""
     old, new = _files_in(destination), _files_in(draft)
     if lost := old - new:
         raise OSError(errno.ENOTEMPTY, f"it is a folder that holds other files, such as {min(lost)}")

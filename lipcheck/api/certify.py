@@ -156,7 +156,7 @@ def _certify(
     correct = np.array(outcome.predictions) == samples.y.numpy()
     flipped = correct & (np.array(outcome.attack_radii) <= radius)
     if witness is not None and rank() == 0:
-        with staged(Path(witness)) as draft, draft.open("wb") as file:
+        with staged(Path(witness).expanduser()) as draft, draft.open("wb") as file:
             x = torch.cat(outcome.witnesses).reshape(-1, *arrays[0].shape[1:])
             np.savez(file, x=x, index=np.flatnonzero(flipped))
     return Certification(

@@ -128,7 +128,7 @@ def baseline_of(source: BaselineLike) -> Baseline:
 def _replaceable(baseline: object) -> Path:
     if not isinstance(baseline, str | Path):
         raise UsageError("--update-baseline needs the file to write. Add --baseline REPORT.json.")
-    path = Path(baseline)
+    path = Path(baseline).expanduser()
     if path.exists() and path.stat().st_size:
         baseline_of(path)  # A file that is no report is not ours to overwrite.
     return path

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
 from contextlib import suppress
 from pathlib import Path
 
 from lipcheck.api.footprint import default_output
 from lipcheck.errors import ModelError, UsageError
+from lipcheck.formats.checkpoint.loaders import holds_weights
 from lipcheck.formats.detect import detect
 from lipcheck.formats.model import Model
 
@@ -66,6 +68,25 @@ def _holds_something_else(output: Path, format: str) -> bool:
     with suppress(ModelError):
         return detect(output) != format
     return True
+
+
+def require_older_version(model: Model, folder: Path | None) -> None:
+    """A folder is replaced only where nothing but its weights tells it from the model's own."""
+    if folder is None or model.source.path is None or not folder.is_dir():
+        return
+    for file in filter(Path.is_file, sorted(folder.rglob("*"))):
+        own = Path(model.source.path) / file.relative_to(folder)
+        if not (own.is_file() and (_can_be_rewritten(own) or filecmp.cmp(own, file, shallow=False))):
+            raise UsageError(
+                f"{file} would be overwritten or lost, as {model.source.path} holds no such file, or another "
+                "version of it. Name a new folder with -o."
+            )
+
+
+def _can_be_rewritten(file: Path) -> bool:
+    with suppress(ModelError):
+        return holds_weights(file) and detect(file) in ("safetensors", "pytorch", "pytorch-legacy")
+    return False
 
 
 def implicit_destination(model: Model, output: File | None) -> Path | None:

@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations
+from itertools import chain, combinations, count
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,10 @@ from lipcheck.errors import UsageError
 _EXTENSION = re.compile(r"(\.(onnx\.gz|\w+\.index\.json|pth?\.tar|[a-z]\w*))?$", re.IGNORECASE)
 _LABELS = {"normalize": "normalized", "finetune": "finetuned", "implicit": "implicit"}
 _REPORT = re.compile(rb'\A\{\s+"schema": \d|lipcheck (estimate|check|verify|certify): ')
-_SAVED_ARRAYS = ({"made_for.npy"}, {"x1.npy", "x2.npy", "slope.npy"}, {"x.npy", "index.npy"})
+_LOST, _THIS_RUN = "and would be overwritten. Choose another name", "this run"
+_WITNESSES = {"estimate": {"x1.npy", "x2.npy", "slope.npy"}, "certify": {"x.npy", "index.npy"}}
+_RESULTS = {"report_file": "report", "baseline": "report", "certificate": "certificate", "witness": "witness"}
+"""The kind of file that each of these options writes."""
 
 
 def default_output(command: str, model: Path) -> Path:
@@ -31,6 +34,16 @@ def default_output(command: str, model: Path) -> Path:
     if named.is_dir():
         return named.with_name(f"{named.name}.{label}")
     return named.with_name(_EXTENSION.sub(rf".{label}\g<0>", named.name, count=1))
+
+
+def unused(path: Path, taken: Sequence[Path]) -> Path:
+    """This name or a numbered one, which is neither a file yet nor among `taken`."""
+    numbered = (path.with_name(_EXTENSION.sub(rf"-{n}\g<0>", path.name, count=1)) for n in count(2))
+    return next(
+        each
+        for each in chain([path], numbered)
+        if not os.path.lexists(each) and not any(_covers(each, other) for other in taken)
+    )
 
 
 @dataclass(frozen=True)
@@ -71,15 +84,20 @@ class Footprint:
             )
         return writes
 
-    @cached_property
+    @property
     def members(self) -> list[Path]:
         """The model's own files. Reports and proofs that an earlier run left in its folder are none."""
+        return [file for file in self.held if file == self.model or _kind_of(file) not in _RESULTS.values()]
+
+    @cached_property
+    def held(self) -> list[Path]:
+        """The members, and those results too."""
         if self.model is None:
             return []
         with interrupts.deferred():
             from lipcheck.formats.members import members_of
 
-        return [file for file in members_of(self.model) if file == self.model or not _is_a_result(file)]
+        return members_of(self.model)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -110,17 +128,22 @@ class Footprint:
         yield from filter(os.path.isfile, paths)
 
 
-def require_no_clash(runs: Sequence[Footprint]) -> None:
-    """No output may land on an input of any of these runs, or on another output."""
+def require_no_clash(runs: Sequence[Footprint], entries: Sequence[Footprint] = ()) -> None:
+    """No output may land on an input of these runs, on a file of the config's `entries`, or on another."""
     outputs = [(run, name, path) for run in runs for name, path in run.writes.items()]
     for run, name, path in outputs:
         _require_a_place(path, may_be_folder=name == "output" and bool(run.model and run.model.is_dir()))
     # A device or a pipe loses nothing.
     outputs = [each for each in outputs if each[2].is_file() or each[2].is_dir() or not each[2].exists()]
     for run, name, path in outputs:
-        for reader in runs if path.exists() else ():
+        if not path.exists():
+            continue
+        for reader in runs:
             if not (reader is run and name == "output" and run.in_place):
-                _require_spared(reader, path, name)
+                _require_spared(reader, path, name, _THIS_RUN)
+        for entry in entries:
+            _require_spared(_less_what_is_renewed(entry, run, name), path, name, _owner(entry, run))
+        _require_same_kind(path, name, run.command)
     for (run, _, first), (other, _, second) in combinations(outputs, 2):
         if _covers(first, second) or _covers(second, first):
             advice = "Give each a file of its own." if run is other else "Run one MODEL at a time, with -o."
@@ -134,17 +157,47 @@ def _require_a_place(path: Path, *, may_be_folder: bool) -> None:
         raise UsageError(f"Cannot write {path}: there is no folder {path.parent}. Create it first.")
 
 
-def _require_spared(reader: Footprint, path: Path, name: str) -> None:
-    lost = "and would be overwritten. Choose another name"
+def _owner(entry: Footprint, run: Footprint) -> str:
+    return f"{entry.model or 'every model'} in {run.options['config']}"
+
+
+def _less_what_is_renewed(entry: Footprint, run: Footprint, name: str) -> Footprint:
+    """A model may be replaced in place, and get a new baseline or certificate of its own."""
+    subject = run.writes.get("output", run.model) if name == "certificate" else run.model
+    if entry.model and not (subject and _is_same(entry.model, subject)):
+        return entry
+    model = None if name == "output" and run.in_place else entry.model
+    return Footprint(entry.command, model, {**entry.options, name: None})
+
+
+def _require_spared(reader: Footprint, path: Path, name: str, owner: str) -> None:
+    is_own = owner == _THIS_RUN
     if reader.model and _covers(path, reader.model):
-        instead = ", or replace it with --in-place" * (name == "output" and reader.command != "implicit")
-        raise UsageError(f"{path} is the model itself, {lost}{instead}.")
+        may_replace = is_own and name == "output" and reader.command != "implicit"
+        raise UsageError(
+            f"{path} is the model {'itself' if is_own else owner}, {_LOST}"
+            f"{', or replace it with --in-place' * may_replace}."
+        )
     for option, file in reader.side_files.items():
         if _covers(path, file):
-            renew = " A baseline is replaced with --update-baseline." * (option == "baseline")
-            raise UsageError(f"{path} holds the {option.replace('_', ' ')} of this run, {lost}.{renew}")
-    if any(_covers(path, member) for member in reader.members):
-        raise UsageError(f"{path} belongs to the model {reader.model}, {lost}.")
+            renew = " A baseline is replaced with --update-baseline." * (
+                option == "baseline" != name and is_own
+            )
+            raise UsageError(f"{path} holds the {option.replace('_', ' ')} of {owner}, {_LOST}.{renew}")
+    if any(_covers(path, file) for file in reader.held) and _kind_of(path) != _RESULTS.get(name, ""):
+        raise UsageError(f"{path} belongs to the model {reader.model}, {_LOST}.")
+
+
+def _require_same_kind(path: Path, name: str, command: str) -> None:
+    """A result replaces one of its own kind, or plain text. Nothing replaces code, which may be imported."""
+    if path.resolve().suffix.lower() == ".py":
+        raise UsageError(f"{path} is Python code, so it is not replaced. Choose another name.")
+    if name in _RESULTS and _kind_of(path, command) not in ("text", _RESULTS[name]):
+        raise UsageError(f"{path} holds something else than an earlier {_RESULTS[name]}, {_LOST}.")
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    return os.path.realpath(one) == os.path.realpath(other)
 
 
 def _covers(written: Path, other: Path) -> bool:
@@ -159,13 +212,16 @@ def _as_path(value: Any) -> Path | None:
     return Path(os.path.expanduser(value)) if is_path else None  # noqa: PTH111 - never raises
 
 
-def _is_a_result(file: Path) -> bool:
-    """A report, a certificate or a witness."""
+def _kind_of(file: Path, command: str | None = None) -> str | None:
+    """One of the results, or text. With a command, only its own form of witness counts as one."""
     try:
-        if file.suffix == ".npz":
-            with zipfile.ZipFile(file) as archive:
-                return any(names.issubset(archive.namelist()) for names in _SAVED_ARRAYS)
         with file.open("rb") as handle:
-            return _REPORT.search(handle.read(512)) is not None
+            head = handle.read(512)
+        if b"\0" not in head:
+            return "report" if _REPORT.search(head) else "text"
+        with zipfile.ZipFile(file) as archive:
+            names = set(archive.namelist())
     except (OSError, zipfile.BadZipFile):
-        return False
+        return None
+    is_witness = any(names == arrays and command in (None, each) for each, arrays in _WITNESSES.items())
+    return "certificate" if "made_for.npy" in names else "witness" if is_witness else None

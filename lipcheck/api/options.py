@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypedDict, TypeVar
 
 import torch
 
-from lipcheck import deadline
+from lipcheck import deadline, opened
 from lipcheck.api.footprint import Footprint, require_no_clash
 from lipcheck.api.settings import Settings, positive
 from lipcheck.formats.model import Model
@@ -77,7 +77,7 @@ def takes(options: type) -> Callable[[Callable[Arguments, Result]], Callable[Arg
             model, *_ = signature.bind(*args, **kwargs).arguments.values()
             if rank() == 0:
                 require_no_clash([_footprint(function.__name__, model, kwargs)])
-            with deadline.within(positive(kwargs.get("timeout"), "timeout")):
+            with deadline.within(positive(kwargs.get("timeout"), "timeout")), opened.one_run():
                 return function(*args, **kwargs)
 
         checked.__signature__ = signature  # type: ignore[attr-defined]

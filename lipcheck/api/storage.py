@@ -13,6 +13,7 @@ from typing import Protocol
 
 from torch import nn
 
+from lipcheck.api.destinations import require_older_version
 from lipcheck.errors import RewriteError
 from lipcheck.files import staged
 from lipcheck.formats import load_model
@@ -64,7 +65,7 @@ class _Drafts:
 
 
 @contextmanager
-def drafted(destination: Path | None, dry_run: bool) -> Iterator[Path | None]:
+def drafted(destination: Path | None, dry_run: bool, *, in_place: bool = False) -> Iterator[Path | None]:
     """Every new model is written to this path and read back. On success it becomes the destination."""
     if destination is None:
         yield None
@@ -72,7 +73,7 @@ def drafted(destination: Path | None, dry_run: bool) -> Iterator[Path | None]:
         with tempfile.TemporaryDirectory(prefix="lipcheck-") as folder:
             yield Path(folder) / destination.resolve().name
     else:
-        with staged(destination) as draft:
+        with staged(destination, in_place=in_place) as draft:
             yield draft
 
 
@@ -81,9 +82,12 @@ def storage(
     model: Model, module: nn.Module | None, destination: Path | None, *, in_place: bool, dry_run: bool
 ) -> Iterator[Storage]:
     """For new values of the model's own tensors. The last model stored is the one that is kept."""
-    with drafted(destination, dry_run) as draft:
+    replaced = None if in_place or dry_run else destination
+    require_older_version(model, replaced)
+    with drafted(destination, dry_run, in_place=in_place) as draft:
         if draft:
             yield _Drafts(model, draft, in_place)
+            require_older_version(model, replaced)  # The work can be long enough for an edit.
         else:
             assert module is not None
             yield _Copies(model, module)

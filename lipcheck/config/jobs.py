@@ -77,6 +77,16 @@ def plan_jobs(model: Path | None, config_file: Path | None, flags: Mapping[str, 
     return [replace(job, options={**job.options, **given}) for job in jobs]
 
 
+def entries_of(config_file: Path | None) -> list[Mapping[str, Any]]:
+    """All the keys of each model in this config or the nearest, and those at its top."""
+    if (path := config_file or _nearest_config()) is None:
+        return []
+    from lipcheck.config.read import read_config
+
+    config = read_config(path)
+    return [entry.options for entry in (*config.entries, config.shared)]
+
+
 def _nearest_config() -> Path | None:
     for height in range(len(Path.cwd().parents) + 1):
         for name in (FILE_NAME, "lipcheck.yml"):

@@ -47,6 +47,7 @@ class _Options(BaseModel):
 
 
 class _Source(BaseModel):
+    path: str | None = None
     sha256: str | None = None
 
 
@@ -64,7 +65,7 @@ class Baseline(BaseModel):
     def of(cls, source: str | Path | Report | Mapping[str, Any]) -> Baseline:
         path = None if isinstance(source, Report | Mapping) else str(source)
         data = (
-            _read(Path(path))
+            _read(Path(path).expanduser())
             if path is not None
             else source.to_dict()
             if isinstance(source, Report)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from lipcheck import opened
 from lipcheck.errors import LipcheckError, ModelError
 
 
@@ -26,6 +27,7 @@ def running_user_code(task: str, advice: str, *folders: Path) -> Iterator[None]:
             redirect_stdout(sys.stderr),
             warnings.catch_warnings(action="ignore"),
             torch.random.fork_rng(devices=[]),
+            opened.watched(),
         ):
             torch.default_generator.manual_seed(0)
             yield
