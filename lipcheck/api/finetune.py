@@ -7,14 +7,15 @@ from typing import Any, Unpack
 
 import torch
 
+from lipcheck import deadline
 from lipcheck.api.data import read_arrays
 from lipcheck.api.destinations import File, destination_for
 from lipcheck.api.finetuning import Finetuning, Keep, Standing
 from lipcheck.api.load import ModelLike, open_model
 from lipcheck.api.measure import require_writable
-from lipcheck.api.options import SearchOptions
+from lipcheck.api.options import SearchOptions, takes
 from lipcheck.api.problem import graph_of
-from lipcheck.api.remedy import bound_of, in_eval_mode, takes_options_of_check
+from lipcheck.api.remedy import bound_of, in_eval_mode
 from lipcheck.api.settings import Settings, positive
 from lipcheck.api.storage import notices_on_files, storage
 from lipcheck.api.training_run import Run
@@ -26,7 +27,7 @@ from lipcheck.graph import Graph
 from lipcheck.report import Report, missing_flag
 
 
-@takes_options_of_check
+@takes(SearchOptions)
 @torch.inference_mode(False)
 @torch.no_grad()
 @torch.autocast("cpu", enabled=False)
@@ -34,6 +35,7 @@ def finetune(
     module_or_path: ModelLike,
     *,
     target: float,
+    tolerance: float = 0.0,
     data: Any = None,
     holdout: Any = None,
     steps: int | None = None,
@@ -52,6 +54,7 @@ def finetune(
 
     Args:
         target: The most that the network's bound may be.
+        tolerance: As for `check`. A model within it of the target is left as it is.
         data: The inputs to train on: an .npz with `x` and perhaps labels `y`, such a pair, or x alone.
             Without it, they are drawn from `input_range`.
         holdout: The samples for the report, likewise. Default: a tenth of the data, which is not trained on.
@@ -73,11 +76,12 @@ def finetune(
     module = None if destination else model.to_module()
     asked = {"data": data, "holdout": holdout, "keep": keep, "radius": positive(radius, "radius")}
     task = None if data is None else task_for(model, settings, **asked)
-    original = bound_of(model, settings, tight=False, observe=True)
-    _require_bound(original.report)
     with storage(model, module, destination, in_place=in_place, dry_run=False) as place:
-        run = Run(model, graph, settings, place, original)
-        met, original = run.meets(goal, task), run.measured
+        with deadline.share(0.5):  # The rest is for training.
+            original = bound_of(model, settings, tight=False, observe=True)
+            _require_bound(original.report)
+            run = Run(model, graph, settings, place, original)
+            met, original = run.meets(goal, tolerance, task), run.measured
         if met:
             run.leave_alone()
         else:
@@ -103,6 +107,7 @@ def finetune(
         keep=task.keep if task else None,
         radius=task.radius if task else None,
         held_out=len(task.held_out.x) if task else 0,
+        drawn=bool(task and task.is_drawn),
         steps=run.stages[-1].step if run.stages else 0,
         stages=tuple(run.stages),
         slope=run.slope,

@@ -54,6 +54,8 @@ class Finetuning:
     radius: float | None
     """Of the certified accuracies."""
     held_out: int
+    drawn: bool = False
+    """Whether the held-out points were drawn from the region, and are not the user's."""
     steps: int
     stages: tuple[Stage, ...]
     """The course of training."""

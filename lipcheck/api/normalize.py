@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -17,7 +17,7 @@ from lipcheck.api.destinations import File, destination_for
 from lipcheck.api.load import ModelLike, open_model
 from lipcheck.api.measure import Measurement, require_writable
 from lipcheck.api.normalization import Normalization
-from lipcheck.api.options import SearchOptions
+from lipcheck.api.options import SearchOptions, takes
 from lipcheck.api.problem import graph_of, problem_of
 from lipcheck.api.ranges import input_boxes
 from lipcheck.api.remedy import (
@@ -26,11 +26,16 @@ from lipcheck.api.remedy import (
     checked,
     checked_hard,
     in_eval_mode,
-    takes_options_of_check,
+    require_time_left,
 )
 from lipcheck.api.settings import Settings
 from lipcheck.api.storage import Storage, notices_on_files, storage
-from lipcheck.api.surroundings import at_other_held_values, require_own_tensors, without_holds
+from lipcheck.api.surroundings import (
+    at_other_held_values,
+    require_own_tensors,
+    require_whole_varying,
+    without_holds,
+)
 from lipcheck.errors import ModelError, RewriteError, SettingError
 from lipcheck.formats.checkpoint.scaling import scaled_module
 from lipcheck.formats.model import Model
@@ -50,6 +55,7 @@ from lipcheck.rewrite.rescale import (
     rescale_network,
     rescale_product,
     scales_logits,
+    spread_left_on,
 )
 from lipcheck.search.lower import steepest_secant
 
@@ -58,7 +64,7 @@ _LOOSE, _VERY_LOOSE = 2.0, 20.0
 _LEAST_ALPHA_IN_PLACE = 1e-4
 
 
-@takes_options_of_check
+@takes(SearchOptions)
 @torch.inference_mode(False)
 @torch.no_grad()
 def normalize(
@@ -68,6 +74,7 @@ def normalize(
     per_layer: bool = False,
     layer: str | Sequence[str] = (),
     exact: bool = False,
+    tolerance: float = 0.0,
     data: Any = None,
     output: str | os.PathLike[str] | None = None,
     in_place: bool = False,
@@ -87,6 +94,7 @@ def normalize(
         per_layer: Scale each linear layer's output by target / sigma instead, which changes the function.
         layer: With `per_layer`, only the layers that match these globs.
         exact: End at the target: scale up what is below it, and at a target of 1 let layers pass 1.
+        tolerance: As for `check`. A model within it of the target is left as it is.
         data: The samples on which to compare outputs and accuracy: an .npz with `x` and `y`, or such a pair.
         output: Where to write the new model, in the input's format.
         in_place: Replace the input, in one atomic step.
@@ -106,16 +114,15 @@ def normalize(
     samples = read_samples(data, graph, labels=False) if graph and data is not None else None
     module = None if destination else model.to_module()
     with storage(model, module, destination, in_place=in_place, dry_run=dry_run) as place:
-        job = _Job(model, settings, float(target), exact, place)
+        job = Rescaling(model, settings, float(target), exact, place, tolerance)
         if per_layer:
             original, outcome = job.layers(globs)
         else:
             original, outcome = job.network() if graph else job.product(in_place)
         trial = outcome.trial
         if trial.factors:
-            _require_unharmed(original, outcome, samples, settings)
-        if in_place:
-            _require_outputs_left(outcome)
+            require_unharmed(original, outcome, samples, settings)
+        faint = _faint_outputs(original, outcome, settings, in_place=in_place)
         drift, slope = _drift(original, outcome, samples), _observed_slope(trial, settings)
         unsaved = trial.measured.save_certificate(certificate)
         on_files = [*notices_on_files(model, place)] if trial.factors and not dry_run else []
@@ -139,6 +146,7 @@ def normalize(
             *model.notices,
             *_notices(needs_tight, unused_data=drift is None and data is not None),
             *outcome.notices,
+            *faint,
             *unsaved,
             *on_files,
         ),
@@ -155,19 +163,36 @@ def _require_compatible(globs: Sequence[str], *, per_layer: bool, saves_nothing:
         raise SettingError("--dry-run writes nothing, so leave out --certificate.", "dry_run")
 
 
-class _Job:
+def require_plain_function(settings: Settings) -> None:
+    if settings.minus_identity:
+        raise SettingError(
+            "`normalize` multiplies f by a factor, which does not do the same to f(x) - S x. "
+            "`lipcheck finetune` takes --minus-identity.",
+            "minus_identity",
+        )
+
+
+@dataclass(frozen=True)
+class Rescaling:
     """Each way of rescaling returns the original as it was measured, and the outcome."""
 
-    def __init__(self, model: Model, settings: Settings, target: float, exact: bool, place: Storage) -> None:
-        self.model, self.settings, self.target, self.exact, self.place = model, settings, target, exact, place
+    model: Model
+    settings: Settings
+    target: float
+    exact: bool
+    place: Storage
+    tolerance: float = 0.0
 
     def layers(self, globs: Sequence[str]) -> tuple[Trial, Outcome]:
         first = bound_of(self.model, self.settings, tight=False, observe=not self.exact)
-        chosen = linear_layers_matching(first.report.layers, globs)
-        limits = Limits.of(max_layer=dict.fromkeys(globs or ["*"], self.target))
+        linear_layers_matching(first.report.layers, globs)
+        limits = Limits.of(max_layer=dict.fromkeys(globs or ["*"], self.target), tolerance=self.tolerance)
         if not self.exact and (verdict := checked_hard(self.model, self.settings, limits, first)).passed:
             return self._unchanged(verdict.measured, None)
-        original = self._original(first)
+        return self.layers_from(first, globs)
+
+    def layers_from(self, first: Measurement, globs: Sequence[str]) -> tuple[Trial, Outcome]:
+        original, chosen = self._original(first), linear_layers_matching(first.report.layers, globs)
         return original, rescale_layers(original, self._goal(tight=False), chosen)
 
     def product(self, in_place: bool) -> tuple[Trial, Outcome]:
@@ -185,26 +210,25 @@ class _Job:
         return original, rescale_product(original, self._goal(tight=False))
 
     def network(self) -> tuple[Trial, Outcome]:
-        model, settings, limits = self.model, self.settings, Limits.of(max_bound=self.target)
+        model, settings = self.model, self.settings
+        limits = Limits.of(max_bound=self.target, tolerance=self.tolerance)
         first = bound_of(model, settings, tight=False, observe=True)
         if not self.exact and (verdict := checked_hard(model, settings, limits, first)).passed:
             return self._unchanged(verdict.measured, 1.0)
-        if settings.minus_identity:
-            raise SettingError(
-                "`normalize` multiplies f by a factor, which does not do the same to f(x) - S x. "
-                "`lipcheck finetune` takes --minus-identity.",
-                "minus_identity",
-            )
+        require_plain_function(settings)
         # Scaling a loose bound down to the target would take the outputs far below it.
         if branched := branched_bound(model, settings, first, _LOOSE if settings.tight else _VERY_LOOSE):
-            original, hard = self._original(branched), replace(settings, tight=True)
-            goal = self._goal_proved_by(lambda stored: checked(stored, hard, limits).measured)
-        else:
-            original = self._original(bound_of(model, settings, tight=True) if settings.tight else first)
-            goal = self._goal(tight=settings.tight)
+            hard, strict = replace(settings, tight=True), Limits.of(max_bound=self.target)
+            goal = self._goal_proved_by(lambda stored: checked(stored, hard, strict).measured)
+            return self.network_from(branched, goal)
+        return self.network_from(bound_of(model, settings, tight=True) if settings.tight else first)
+
+    def network_from(self, measured: Measurement, goal: Goal | None = None) -> tuple[Trial, Outcome]:
+        original, settings = self._original(measured), self.settings
         plain_units = settings.input_scale is None and settings.output_scale is None
+        goal = goal or self._goal(tight=settings.tight)
         rescale = partial(rescale_network, original, goal, plain_units=plain_units)
-        if free := without_holds(model, settings.until):
+        if free := without_holds(self.model, settings.until):
             with suppress(RewriteError):  # A setting that is freed may be in the way of every factor.
                 return original, rescale(free=free)
         return original, rescale()
@@ -214,7 +238,12 @@ class _Job:
 
     def _unchanged(self, measured: Measurement, alpha: float | None) -> tuple[Trial, Outcome]:
         stored = self.place.store({})
-        same = replace(measured, report=replace(measured.report, model=stored.source))
+        options = (
+            {**measured.report.options, "tolerance": self.tolerance}
+            if self.tolerance
+            else measured.report.options
+        )
+        same = replace(measured, report=replace(measured.report, model=stored.source, options=options))
         notice = "The model already meets the target, so its weights are unchanged."
         return self._original(measured), Outcome(self._original(same), alpha, (notice,))
 
@@ -223,13 +252,14 @@ class _Job:
 
     def _goal_proved_by(self, prove: Callable[[Model], Measurement]) -> Goal:
         def attempt(factors: Mapping[str, float]) -> Trial:
+            require_time_left()
             stored = self.place.store(factors)
             return Trial(stored, graph_of(stored, self.settings), partial(prove, stored), dict(factors))
 
         return Goal(self.target, self.exact, attempt)
 
 
-def _require_unharmed(original: Trial, outcome: Outcome, samples: Samples | None, settings: Settings) -> None:
+def require_unharmed(original: Trial, outcome: Outcome, samples: Samples | None, settings: Settings) -> None:
     before, after, alpha = original.graph, outcome.trial.graph, outcome.alpha
     if before is None or after is None:
         return
@@ -240,19 +270,37 @@ def _require_unharmed(original: Trial, outcome: Outcome, samples: Samples | None
     with suppress(ModelError):
         if alpha is None:
             require_varying(before, after, inputs)
-            return
-        require_multiple(before, after, inputs, alpha)
-        for old, new in at_other_held_values(original.model, outcome.trial.model, settings.until):
-            require_multiple(old, new, inputs, alpha)
+        else:
+            require_multiple(before, after, inputs, alpha)
+            for old, new in at_other_held_values(original.model, outcome.trial.model, settings.until):
+                require_multiple(old, new, inputs, alpha)
+    if settings.until or original.model.request.module:
+        require_whole_varying(original.model, outcome.trial.model, inputs, settings.seed)
 
 
-def _require_outputs_left(outcome: Outcome) -> None:
-    if outcome.alpha is not None and outcome.alpha < _LEAST_ALPHA_IN_PLACE:
-        raise RewriteError(
-            f"The outputs would be multiplied by {outcome.alpha:.2g}, which leaves next to nothing of them, "
-            "so the model is not replaced. Write a new file with -o, or keep the outputs with "
-            "`lipcheck finetune`."
-        )
+def _faint_outputs(
+    original: Trial, outcome: Outcome, settings: Settings, *, in_place: bool
+) -> tuple[str, ...]:
+    """Refuses in place. Otherwise it gives a notice, where the report has no alpha to tell."""
+    subject, factor = (
+        ("outputs", outcome.alpha) if outcome.alpha else _shrinkage(original, outcome.trial, settings)
+    )
+    if not factor < _LEAST_ALPHA_IN_PLACE:
+        return ()
+    finding = f"The {subject} would be multiplied by {factor:.2g}, which leaves next to nothing"
+    if in_place:
+        raise RewriteError(f"{finding}, so the model is not replaced. Write a new file with -o.")
+    return () if outcome.alpha else (f"{finding}. Test the new model before use.",)
+
+
+def _shrinkage(old: Trial, new: Trial, settings: Settings) -> tuple[str, float]:
+    if new.factors and old.graph and new.graph:
+        with suppress(ModelError):
+            inputs = random_inputs(old.graph, input_boxes(settings.input_range, old.graph), settings.seed)
+            return "spread of the outputs", spread_left_on(old.graph, new.graph, inputs)
+    before = {layer.name: layer.upper for layer in old.report.layers}
+    ratios = (each.upper / was for each in new.report.layers if each.upper and (was := before.get(each.name)))
+    return "product of the layers", math.prod(ratios)
 
 
 def _observed_slope(trial: Trial, settings: Settings) -> float | None:

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial, wraps
-from typing import Any
 
 from lipcheck import deadline
 from lipcheck.api.decision import decide
 from lipcheck.api.measure import Measurement, measure
-from lipcheck.api.options import Arguments, Result, SearchOptions, takes
 from lipcheck.api.problem import problem_of
 from lipcheck.api.settings import Settings
+from lipcheck.errors import SettingError
 from lipcheck.formats import load_model
 from lipcheck.formats.checkpoint.scaling import scaled_module
 from lipcheck.formats.model import Model
@@ -22,22 +18,8 @@ from lipcheck.report import IN_TRAINING
 from lipcheck.search.branching.assess import FEW_INPUTS
 
 _GAP = 0.05
-_TUNING_SHARE = 0.25
-"""Of a timeout. `check` must prove the same again, and spends the rest of its time on other searches."""
-
-
-def takes_options_of_check(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """As `takes`, but `timeout` is for each proof: a failed first one would leave none for the remedy."""
-
-    @wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        # Bound here, it is out of the sight of `takes`, which would start one clock for the whole run.
-        own: dict[str, Any] = {"timeout": kwargs.pop("timeout", None)}
-        timed = wraps(function)(partial(function, **own))
-        return takes(SearchOptions)(timed)(*args, **kwargs)
-
-    call.__signature__ = inspect.signature(takes(SearchOptions)(function))  # type: ignore[attr-defined]
-    return call
+_SEARCH_SHARE = 0.25
+"""Of the time that is left, as later steps must prove the same again. A gate gets twice that."""
 
 
 def in_eval_mode(model: Model) -> Model:
@@ -53,26 +35,37 @@ class Verdict:
     passed: bool
 
 
+def require_time_left() -> None:
+    """Before a new model is stored and proved, which cannot be stopped."""
+    if deadline.has_passed():
+        raise SettingError(
+            "--timeout ran out before a new model was proved to meet the target, so nothing was written. "
+            "Give a longer one, or none.",
+            "timeout",
+        )
+
+
 def bound_of(model: Model, settings: Settings, *, tight: bool, observe: bool = False) -> Measurement:
     """Without branching, and with no limit at which to stop."""
-    with deadline.within(settings.timeout and settings.timeout * (_TUNING_SHARE if tight else 1)):
+    with deadline.share(_SEARCH_SHARE * (1 if tight else 2)):
         return measure(model, replace(settings, tight=tight, gap=None, gains=False), observe=observe)
 
 
 def checked(model: Model, settings: Settings, limits: Limits, first: Measurement | None = None) -> Verdict:
     """`check` with these settings."""
-    with deadline.within(settings.timeout):
+    with deadline.share(2 * _SEARCH_SHARE):
         measured, report = decide(model, settings, limits, None, first=first)
     return Verdict(measured, report.passed)
 
 
 def checked_hard(model: Model, settings: Settings, limits: Limits, first: Measurement) -> Verdict:
     """`check`, and then `check --tight` if that may still pass. `first` is the default bound, observed."""
-    verdict = checked(model, first.settings, limits, first)
+    with deadline.share(_SEARCH_SHARE):
+        verdict = checked(model, first.settings, limits, first)
     network = verdict.measured.report.network
     if verdict.passed or limits.max_bound is None or network.status != "certified":
         return verdict
-    if (network.lower or 0.0) > limits.max_bound:
+    if (network.lower or 0.0) > limits.max_bound * (1 + limits.tolerance):
         return verdict
     return checked(model, replace(settings, tight=True), limits)
 
@@ -83,5 +76,5 @@ def branched_bound(model: Model, settings: Settings, known: Measurement, excess:
     is_loose = network.upper is not None and 0 < excess * (network.lower or 0.0) < network.upper
     if settings.any_size or not (is_loose and box.is_finite and (box.hi > box.lo).sum() <= FEW_INPUTS):
         return None
-    with deadline.within(settings.timeout):
+    with deadline.share(_SEARCH_SHARE):
         return measure(model, replace(settings, tight=True, gap=_GAP, gains=False))

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from lipcheck.errors import LipcheckError, RewriteError
+from torch import Tensor
+
+from lipcheck.errors import LipcheckError, ModelError, RewriteError
 from lipcheck.formats import load_model
 from lipcheck.formats.model import Model
 from lipcheck.graph import Graph, Node
 from lipcheck.ops.assembly import constants_of
+from lipcheck.rewrite.rescale import random_inputs, require_varying
 
 _SHIFT = 0.75
 
@@ -41,10 +45,23 @@ def at_other_held_values(old: Model, new: Model, until: str | None) -> Iterator[
             yield before[1], after[1]
 
 
+def _whole(model: Model) -> Graph | None:
+    if not model.request.module:
+        return model.graph
+    again = _read_again(model, None, module=None, input_range=None)
+    return again[0] if again else None
+
+
+def require_whole_varying(old: Model, new: Model, inputs: Sequence[Tensor], seed: int) -> None:
+    """Raises RewriteError if the model's own outputs are left constant. `inputs` are the measured part's."""
+    if (before := _whole(old)) and (after := _whole(new)):
+        with suppress(ModelError):
+            require_varying(before, after, random_inputs(before, {}, seed) if old.request.module else inputs)
+
+
 def used_outside(model: Model, part: Graph) -> dict[str, str]:
     """The stored tensors that layers outside the measured part use, each with one such layer."""
-    again = _read_again(model, None, module=None, input_range=None) if model.request.module else None
-    whole = again[0] if again else model.graph or part
+    whole = _whole(model) or model.graph or part
     inside = {_layer_of(node) for node in part.nodes}
     tables = {
         source: each.name for each in whole.unplaced if each.kind == "embedding" for source in each.sources

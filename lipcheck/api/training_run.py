@@ -10,7 +10,7 @@ import torch
 
 from lipcheck.api.measure import Measurement
 from lipcheck.api.problem import graph_of, problem_of
-from lipcheck.api.remedy import bound_of, checked_hard
+from lipcheck.api.remedy import bound_of, checked_hard, require_time_left
 from lipcheck.api.settings import Settings
 from lipcheck.api.storage import Storage
 from lipcheck.api.surroundings import used_outside
@@ -54,12 +54,13 @@ class Run:
         excess = log10 * math.log(10) - math.log(target)
         return min(excess, 0.0) if network.upper <= target else max(excess, 1e-12)
 
-    def meets(self, target: float, task: Task | None) -> bool:
+    def meets(self, target: float, tolerance: float, task: Task | None) -> bool:
         """By `check --tight`. A slope above the target on the samples spares that."""
         if task and self.excess(target) > 0:
             self.slope = task.slope()
-        if (self.slope or 0.0) <= target:
-            verdict = checked_hard(self.model, self.settings, Limits.of(max_bound=target), self.measured)
+        limits = Limits.of(max_bound=target, tolerance=tolerance)
+        if (self.slope or 0.0) <= target * (1 + tolerance):
+            verdict = checked_hard(self.model, self.settings, limits, self.measured)
             if verdict.passed:
                 self.measured = verdict.measured
                 return True
@@ -73,10 +74,17 @@ class Run:
         self.measured = replace(self.measured, report=report)
 
     def train(self, task: Task, target: float, steps: int | None) -> None:
+        require_time_left()
         self._warn_of_slope(task, target)
-        layout, seed = self._layout(), self.settings.seed
+        layout, seed = layout_for(self.model, self.graph, self.settings, self.place), self.settings.seed
+        if untrained := untrained_layers(self.graph, layout)[0]:
+            self.notices.append(
+                f"The weights of {some(untrained)} were not trained: only those that dense and convolution "
+                "layers take straight from stored float tensors of their own are."
+            )
 
         def prove(values: Values) -> float:
+            require_time_left()
             self.values, self.stored = values, self.place.store(values)
             if not layout.describes(self.graph, values, graph_of(self.stored, self.settings)):
                 raise RewriteError(
@@ -103,29 +111,26 @@ class Run:
             cost = (
                 "The logits will shrink" if task.keep == "decisions" else "Those outputs will have to change"
             )
+            where = "on the data" if task.has_data else "in the region"
             self.warning = (
-                f"The target {target:g} is below a slope of {self.slope:.4g} that the model shows on the "
-                f"data, so no model within it has the same outputs there. {cost}."
+                f"The target {target:g} is below a slope of {self.slope:.4g} that the model shows {where}, "
+                f"so no model within it has the same outputs there. {cost}."
             )
             logging.getLogger("lipcheck").warning(self.warning)
 
-    def _layout(self) -> Layout:
-        def read_back(values: Values) -> Graph | None:
-            return graph_of(self.place.store(values), self.settings)
 
-        self.place.store({})  # A format that cannot be written says so here, and not once for each probe.
-        outside = used_outside(self.model, self.graph)  # No error that is measured would show their change.
-        names = [name for name in trainable_names(self.graph) if name not in outside]
-        layout = find_layout(self.graph, names, self.model.stored, read_back)
-        untrained, count = untrained_layers(self.graph, layout)
-        if len(untrained) == count:
-            raise RewriteError(
-                "No dense or convolution layer has a stored float weight of its own that can be rewritten, "
-                "so there is nothing to train. Save plain, untied weights, with any spectral_norm baked in."
-            )
-        if untrained:
-            self.notices.append(
-                f"The weights of {some(untrained)} were not trained: only those that dense and convolution "
-                "layers take straight from stored float tensors of their own are."
-            )
-        return layout
+def layout_for(model: Model, graph: Graph, settings: Settings, place: Storage) -> Layout:
+    def read_back(values: Values) -> Graph | None:
+        return graph_of(place.store(values), settings)
+
+    place.store({})  # A format that cannot be written says so here, and not once for each probe.
+    outside = used_outside(model, graph)  # No error that is measured would show their change.
+    names = [name for name in trainable_names(graph) if name not in outside]
+    layout = find_layout(graph, names, model.stored, read_back)
+    untrained, count = untrained_layers(graph, layout)
+    if len(untrained) == count:
+        raise RewriteError(
+            "No dense or convolution layer has a stored float weight of its own that can be rewritten, "
+            "so there is nothing to train. Save plain, untied weights, with any spectral_norm baked in."
+        )
+    return layout

@@ -16,6 +16,7 @@ from lipcheck.api.certify import share_proved_globally
 from lipcheck.api.finetuning import Keep, Standing
 from lipcheck.api.problem import graph_of, input_units, problem_of
 from lipcheck.api.settings import Settings
+from lipcheck.api.surroundings import require_whole_varying
 from lipcheck.api.training_data import Rows, drawn_rows, read_rows, split
 from lipcheck.errors import LipcheckError, ModelError, RewriteError, SettingError, UsageError
 from lipcheck.formats.model import Model
@@ -35,19 +36,25 @@ _LARGEST_ERROR_OF_TARGETS = 0.5
 """Real-valued y are the model's targets only if its squared error is below this share of their variance."""
 _LEAST_SPREAD, _LEAST_SPREAD_IN_PLACE, _LEAST_SPREAD_OF_SCORES = 0.02, 0.1, 1e-3
 """As shares of the original's. Scores may shrink far more than outputs, as only their order counts."""
-_WATCHED = 1000
+_WATCHED, _RUN_WHOLE = 1000, 64
 
 
 def task_for(
     model: Model, settings: Settings, *, data: Any, holdout: Any, keep: Keep | None, radius: float | None
 ) -> Task:
+    training, held_out = rows_for(model, settings, data, holdout)
+    return Task(
+        model, settings, training, held_out, data is not None, data is None and holdout is None, keep, radius
+    )
+
+
+def rows_for(model: Model, settings: Settings, data: Any, holdout: Any) -> tuple[Rows, Rows]:
+    """Those to train on, and those to hold out."""
     plain = replace(settings, input_scale=None, output_scale=None, minus_identity=None, any_size=False)
     problem, random = problem_of(model, plain), torch.Generator().manual_seed(settings.seed)
     graph = _graph(model, settings)
     rows = drawn_rows(problem, random) if data is None else read_rows(data, graph).shuffled(random)
-    training, held_out = split(rows) if holdout is None else (rows, read_rows(holdout, graph))
-    is_drawn = data is None and holdout is None
-    return Task(model, settings, training, held_out, is_drawn, keep, radius)
+    return split(rows) if holdout is None else (rows, read_rows(holdout, graph))
 
 
 def _graph(model: Model, settings: Settings) -> Graph:
@@ -62,6 +69,7 @@ class Task:
     settings: Settings
     training: Rows
     held_out: Rows
+    has_data: bool
     is_drawn: bool
     """Whether the held-out samples were drawn from the region, and are not the user's."""
     asked_keep: Keep | None
@@ -234,6 +242,7 @@ class Task:
                 "little more than a constant. Choose a higher target. For a classifier give --keep "
                 "decisions, and to scale the outputs down use `lipcheck normalize`."
             )
+        require_whole_varying(self.model, model, [rows.x[:_RUN_WHOLE]], self.settings.seed)
 
     def compared(self, model: Model) -> tuple[float, float | None]:
         """The error and the agreement of a new model."""

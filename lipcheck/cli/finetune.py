@@ -4,7 +4,7 @@ from pathlib import Path
 
 import lipcheck
 from lipcheck.cli.command import command
-from lipcheck.cli.options import ANALYSIS, CERTIFICATE, LOADING, PROBLEM, SEARCH, option, switch
+from lipcheck.cli.options import ANALYSIS, CERTIFICATE, LOADING, PROBLEM, SEARCH, TOLERANCE, option, switch
 from lipcheck.config import Job
 from lipcheck.errors import UsageError
 from lipcheck.render import Document
@@ -13,6 +13,7 @@ from lipcheck.render.finetune import finetuning_document
 
 @command(
     target=option(float, "T", "The most that the network's bound may be."),
+    tolerance=TOLERANCE,
     data=option(Path, "FILE.npz", "Train on the samples x, and any labels y. Default: draw from the range."),
     holdout=option(Path, "FILE.npz", "Report on these samples. Default: a tenth of the data."),
     steps=option(int, "N", "The length of training. Default: by the model's size."),

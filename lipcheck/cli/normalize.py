@@ -4,7 +4,7 @@ from pathlib import Path
 
 import lipcheck
 from lipcheck.cli.command import command
-from lipcheck.cli.options import ANALYSIS, CERTIFICATE, LOADING, PROBLEM, SEARCH, option, switch
+from lipcheck.cli.options import ANALYSIS, CERTIFICATE, LOADING, PROBLEM, SEARCH, TOLERANCE, option, switch
 from lipcheck.config import Job
 from lipcheck.errors import UsageError
 from lipcheck.render import Document
@@ -18,6 +18,7 @@ from lipcheck.render.normalize import normalization_document
     ),
     layer=option(list[str], "GLOB", "With --per-layer, only the layers that match. Repeatable."),
     exact=switch("--exact/--no-exact", "End at the target, also where that means scaling up."),
+    tolerance=TOLERANCE,
     data=option(Path, "FILE.npz", "Compare the outputs on the samples x, and accuracy on the labels y."),
     output=option(Path, "FILE", "The new model. Default: NAME.normalized.EXT.", "-o", "--output"),
     in_place=switch("--in-place/--no-in-place", "Replace the model, in one atomic step."),

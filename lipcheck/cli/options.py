@@ -82,6 +82,7 @@ DEBUG = Annotated[
     bool, Option("--debug", help="Show the traceback of an error.", rich_help_panel=Section.output)
 ]
 CERTIFICATE = _output(Path, "FILE.npz", "Save the proof, for `lipcheck verify` to replay.")
+TOLERANCE = option(float, "X", "Leave a model as it is if it is within this fraction of T. Default: 0.")
 STARTS = _effort(Path, "FILE.npz", "Start the search for steep slopes from the samples x in this file.")
 
 LOADING = {

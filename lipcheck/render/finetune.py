@@ -43,7 +43,9 @@ def _verdict(result: Finetuning) -> str:
     (before, after), target = _bounds(result), nearest(result.target, digits=12)
     scope = scope_of(result.before.report.options)
     if not result.changed:
-        return f"The model already meets the target and is unchanged: {before} <= {target} ({scope})."
+        is_over = (result.before.upper or 0.0) > result.target
+        relation = "is within the tolerance of" if is_over else "<="
+        return f"The model already meets the target and is unchanged: {before} {relation} {target} ({scope})."
     return f"Proved at most {target}. Network bound: {before} before, {after} after ({scope})."
 
 
@@ -68,7 +70,8 @@ def _figures(result: Finetuning) -> Table:
                 *(f"{down(100 * s, digits=4)}%" for s in shares),
             )
         )
-    title = f"On {result.held_out} held-out samples" if result.held_out else "The bound"
+    points = "points drawn from the region" if result.drawn else "held-out samples"
+    title = f"On {result.held_out} {points}" if result.held_out else "The bound"
     return Table(title, ("Figure", "Before", "After"), rows)
 
 
@@ -99,6 +102,6 @@ def _chart(result: Finetuning) -> Chart:
         marks=marks,
         x_label="bound",
         y_label="error (%)",
-        levels=[(f"held out, at the end: {_percent(result.error)}", 100 * result.error)],
+        levels=[(f"not trained on, at the end: {_percent(result.error)}", 100 * result.error)],
         caption="Each point is a mean over some batches. Its bound steered the training, and is no proof.",
     )

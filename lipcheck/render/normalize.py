@@ -50,6 +50,8 @@ def _bound(result: Normalization) -> str:
     before, after = result.before.network, result.after.network
     change = f"{_network(before)} before, {_network(after)} after ({scope_of(result.before.options)})."
     target = nearest(result.target, digits=12)
+    if tolerance := not result.changed and result.after.options.get("tolerance"):
+        target += f", within a tolerance of {tolerance:g}"
     if after.status == "weights-only" and not result.per_layer:
         return (
             f"The product of the layers is at most {target}, which proves nothing for the network: {change}"

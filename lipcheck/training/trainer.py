@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lipcheck import deadline
 from lipcheck.graph import Graph, run_flat
 from lipcheck.graph.batch import CHUNK_ENTRIES
 from lipcheck.proof.cost import multiplications
@@ -100,7 +101,7 @@ class Trainer:
         with torch.no_grad():
             constants = self.weights.constants()
         self.tuner.param_groups[0]["lr"] = 2 * _MULTIPLIER_RATE
-        for _ in range(steps):
+        for _ in deadline.paced(steps):
             self.tuner.zero_grad()
             if (log_bound := self.bound(constants)).requires_grad:
                 log_bound.backward()
@@ -108,9 +109,10 @@ class Trainer:
         return log_bound.item()
 
     def run(self, steps: int, start: float, goal: float, boldness: float = 1.0) -> Iterator[Reading]:
-        """Takes the logarithm of the bound from `start` to `goal`."""
-        for step in range(steps):
-            if step % _ADAPT_EVERY == 0:
+        """Takes the logarithm of the bound from `start` to `goal`. A clock can hurry the schedule."""
+        for turn, done in enumerate(deadline.paced(steps)):
+            step = max(turn, int(done * (steps - 1)))
+            if turn % _ADAPT_EVERY == 0:
                 self.weights.adapt(
                     self.objective.points[self._rows(_watchable(self.objective.graph))], self.random
                 )

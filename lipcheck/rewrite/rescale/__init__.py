@@ -6,6 +6,7 @@ from lipcheck.rewrite.rescale.drift import (
     random_inputs,
     require_multiple,
     require_varying,
+    spread_left_on,
 )
 from lipcheck.rewrite.rescale.homogeneity import scales_logits
 from lipcheck.rewrite.rescale.layerwise import rescale_layers
@@ -16,5 +17,5 @@ from lipcheck.rewrite.rescale.uniform import rescale_network
 __all__ = [
     "Drift", "Goal", "Outcome", "Trial", "measure_drift", "meets_product", "random_inputs",
     "require_multiple", "require_varying", "rescale_layers", "rescale_network", "rescale_product",
-    "scales_logits",
+    "scales_logits", "spread_left_on",
 ]  # fmt: skip

@@ -25,6 +25,8 @@ _MOST_ERROR = 0.01
 _MOST_FLATTENED = 0.5
 _LEAST_RANGE, _LEAST_RANGE_PER_LAYER = 1e-4, 1e-6
 """An output is flat if its values lie within this share of its size, or within one step of its dtype."""
+_FEW_STEPS, _COLLAPSE = 16, 10
+"""Where the function changes, it is also flat if that share fell this many times, to so few steps."""
 _MOST_NEW_TIES = 0.05
 _WATCHED_SAMPLES = 5
 
@@ -108,8 +110,8 @@ def require_multiple(before: Graph, after: Graph, inputs: Sequence[Tensor], alph
     if _is_flattened(old, new, dtype, _LEAST_RANGE) or new_ties > _MOST_NEW_TIES:
         raise RewriteError(
             f"The differences between the rescaled outputs would underflow {dtype}, or nearly so, and leave "
-            "little more than a constant. Choose a nearer target, end at the logits with --until, or use "
-            "`lipcheck finetune`."
+            "little more than a constant. Choose a nearer target, or save the model without a final "
+            "softmax or the like."
         )
     _require_range(before, after, [x[:_WATCHED_SAMPLES] for x in inputs], dtype)
 
@@ -117,11 +119,15 @@ def require_multiple(before: Graph, after: Graph, inputs: Sequence[Tensor], alph
 def require_varying(before: Graph, after: Graph, inputs: Sequence[Tensor]) -> None:
     """Raises RewriteError if outputs that depended on the input would be constants in their dtype."""
     dtype = _stored_dtype(after)
-    if _is_flattened(_run(before, inputs), _run(after, inputs), dtype, _LEAST_RANGE_PER_LAYER):
+    if _is_flattened(_run(before, inputs), _run(after, inputs), dtype, _LEAST_RANGE_PER_LAYER, _FEW_STEPS):
         raise RewriteError(
             f"In {dtype} the new model would give nearly the same outputs for every input. Choose a higher "
-            "target, or fewer layers with --layer."
+            "target, or save the model in a wider dtype."
         )
+
+
+def spread_left_on(before: Graph, after: Graph, inputs: Sequence[Tensor]) -> float:
+    return spread_left(_run(before, inputs).outputs, _run(after, inputs).outputs)
 
 
 def spread_left(old: Tensor, new: Tensor) -> float:
@@ -130,7 +136,9 @@ def spread_left(old: Tensor, new: Tensor) -> float:
     return after / before if (old != old[0]).any() else 1.0
 
 
-def _is_flattened(old: _Results, new: _Results, dtype: torch.dtype, least_range: float) -> bool:
+def _is_flattened(
+    old: _Results, new: _Results, dtype: torch.dtype, least_range: float, steps: int = 1
+) -> bool:
     """Whether most outputs that varied do not, as behind a softmax of tiny logits."""
     limits = torch.finfo(dtype)
 
@@ -140,7 +148,8 @@ def _is_flattened(old: _Results, new: _Results, dtype: torch.dtype, least_range:
 
     before, after, floor = ranges(old.outputs), ranges(new.outputs), max(least_range, limits.eps)
     varied = before > 2 * floor
-    return bool(varied.any()) and _share(after[varied] <= floor) > _MOST_FLATTENED
+    flat = after <= (before / _COLLAPSE).clamp(max=steps * limits.eps).clamp(min=floor)
+    return bool(varied.any()) and _share(flat[varied]) > _MOST_FLATTENED
 
 
 def _require_range(before: Graph, after: Graph, inputs: Sequence[Tensor], dtype: torch.dtype) -> None:
