@@ -79,6 +79,16 @@ def among_ranks(store: Store, own: int, count: int) -> Iterator[None]:
         dist.destroy_process_group()
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """For work that one rank does without the others."""
+    token = _place.set((0, 1))
+    try:
+        yield
+    finally:
+        _place.reset(token)
+
+
 def owners(costs: Sequence[float], ranks: int) -> list[int]:
     """Give each job, dearest first, to the rank with the least work so far."""
     loads, chosen = [0.0] * ranks, [0] * len(costs)

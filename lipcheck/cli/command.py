@@ -1,5 +1,6 @@
 """What every command does around its own work: merge flags and config, show progress, write the report."""
 
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -9,18 +10,21 @@ from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
 
-from lipcheck import interrupts
+import lipcheck
+from lipcheck import deadline, interrupts, opened
 from lipcheck.api.footprint import Footprint, require_no_clash
+from lipcheck.cli.new_names import NewNames
 from lipcheck.cli.next_steps import with_next_steps
 from lipcheck.cli.options import CONFIG, DEBUG, FORMAT, MODEL, REPORT_FILE, REQUIRED_MODEL, by_name
 from lipcheck.cli.output import format_for, write_report
 from lipcheck.cli.ranks import joined_ranks, require_same_work
+from lipcheck.cli.remedies import in_place_of
 from lipcheck.cli.spelling import OPTIONS_OF
 from lipcheck.cli.terminal import progress_bars, say
-from lipcheck.config import Job, plain_job, plan_jobs
+from lipcheck.config import Job, entries_of, plain_job, plan_jobs
 from lipcheck.errors import Interrupted, LipcheckError, SettingError, UsageError
 from lipcheck.gate.limits import EVERY_LAYER
-from lipcheck.ranks import rank, rank_count
+from lipcheck.ranks import alone, rank, rank_count
 from lipcheck.render import Document, printable
 from lipcheck.render.report import report_document
 
@@ -58,7 +62,7 @@ def command(
         @wraps(work, assigned=("__name__", "__doc__"))
         def invoke(debug: bool, **flags: Any) -> None:
             try:
-                with ExitStack() as joined:
+                with opened.one_run(), ExitStack() as joined:
                     joined.enter_context(joined_ranks(_purpose(work, flags)))
                     has_work = shares_work or rank() == 0
                     if not shares_work:
@@ -89,6 +93,7 @@ def _keyword(name: str, annotation: Any, default: Any) -> Parameter:
 
 def _execute(work: Work, flags: dict[str, Any], written: Sequence[str]) -> bool:
     """`written` names the options that are files to write. A config never sets those."""
+    flags = {name: _expanded(value) for name, value in flags.items()}
     asked_format, destination = flags.pop("format"), flags.pop("report_file", None)
     model = flags.pop("model")
     flags = _with_mappings(flags)
@@ -98,21 +103,24 @@ def _execute(work: Work, flags: dict[str, Any], written: Sequence[str]) -> bool:
     if rank_count() > 1:
         require_same_work(runs)
     if rank() == 0:
-        require_no_clash(runs)
+        require_no_clash(runs, _entries(jobs[0].config))
     format = asked_format or format_for(destination) or jobs[0].format
     documents: list[Document] = []
-    for job in jobs:
-        try:
-            documents.append(_handle(work, job, named=len(jobs) > 1))
-        except Interrupted as early:
-            if destination and destination.is_file() and destination.stat().st_size:
-                _notify([f"{destination} is kept, as a finished run wrote it. This report goes to stdout."])
-                destination = None
-            _report([*documents, report_document(early.report)], format, destination)
-            raise
-        interrupts.raise_if_pending()
+    try:
+        _handle_all(work, jobs, flags.get("timeout"), documents.append)
+    except Interrupted as early:
+        if destination and destination.is_file() and destination.stat().st_size:
+            _notify([f"{destination} is kept, as a finished run wrote it. This report goes to stdout."])
+            destination = None
+        _report([*documents, report_document(early.report)], format, destination)
+        raise
     _report(documents, format, destination)
     return not any(document.failed for document in documents)
+
+
+def _expanded(value: Any) -> Any:
+    """A shell leaves a ~ that is quoted, or follows an equals sign."""
+    return Path(os.path.expanduser(value)) if isinstance(value, Path) else value  # noqa: PTH111 - never raises
 
 
 def _with_mappings(flags: dict[str, Any]) -> dict[str, Any]:
@@ -160,11 +168,44 @@ def _footprints(
     ]
 
 
-def _handle(work: Work, job: Job, *, named: bool) -> Document:
-    _notify(job.notices)
-    # A model's own code may print, and stdout is for the report alone.
-    with _located(job, named), redirect_stdout(sys.stderr), progress_bars(rank() == 0):
-        return with_next_steps(work.__name__, job, work(job))
+def _entries(config: Path | None) -> list[Footprint]:
+    """Every model of the config with all its files, whichever of them this run is about."""
+    entries = entries_of(config) if config else []
+    return [Footprint.of("verify", entry.get("model"), {**entry, "model": None}) for entry in entries]
+
+
+def _handle_all(
+    work: Work, jobs: Sequence[Job], timeout: float | None, done: Callable[[Document], None]
+) -> None:
+    """The jobs share a `timeout` from the command line, and each leaves what it does not use to the rest."""
+    if any(job.options.get("timeout") for job in jobs):
+        lipcheck.estimate  # noqa: B018 - imports torch, which is not to cost the first job its share
+    names = NewNames()
+    with deadline.within(timeout):
+        for place, job in enumerate(jobs):
+            _notify(job.notices)
+            with (
+                deadline.share(1 / (len(jobs) - place)),
+                deadline.within(job.options.get("timeout")),
+                _located(job, named=len(jobs) > 1),
+                redirect_stdout(sys.stderr),  # A model's own code may print, and stdout is for the report.
+                progress_bars(rank() == 0),
+            ):
+                done(_handle(work, job, names))
+            interrupts.raise_if_pending()
+
+
+def _handle(work: Work, job: Job, names: NewNames) -> Document:
+    try:
+        document = work(job)
+    except LipcheckError as error:
+        if step := in_place_of(work.__name__, job, error, names):
+            error.args = (f"{error} To meet the target, run `{step}`.",)
+        raise
+    if rank() > 0:
+        return document
+    with alone():
+        return with_next_steps(work.__name__, job, document, names)
 
 
 def _recap_failures(document: Document) -> None:

@@ -1,62 +1,52 @@
 """The commands that lead from a failed gate, or from a rewritten model, to a gate that passes."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lipcheck.api.footprint import default_output
-from lipcheck.cli.spelling import in_force, spell
+from lipcheck.cli.new_names import NewNames, is_another_model_s
+from lipcheck.cli.remedies import Json, rewritten
+from lipcheck.cli.spelling import Step, in_force
 from lipcheck.config import Job
+from lipcheck.errors import LipcheckError
 from lipcheck.gate.advice import tolerance_for
 from lipcheck.gate.limits import EVERY_LAYER
 from lipcheck.render import Commands, Document, Paragraph
+from lipcheck.render.document import Block
 
 _LIMITS = ("max_bound", "max_layer", "max_module", "baseline")
-_TRAINING = ("data", "holdout", "steps", "keep", "radius")
-_OF_THE_NETWORK = (
-    "module", "until", "input_range", "around", "within", "input_scale", "output_scale", "minus_identity",
-    "data",
-)  # fmt: skip
-_LEAST_SHARE_TO_TRAIN = 0.05
-"""Of the observed slope. Further down, training leaves little more than a constant, and is refused."""
-
-Json = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Step:
-    command: str
-    model: Path
-    options: Mapping[str, Any]
-
-
-def with_next_steps(command: str, job: Job, document: Document) -> Document:
-    plan = {"check": _after_check, "verify": _after_verify}.get(command, _after_rewrite)
-    has_next = document.failed if command in ("check", "verify") else command in ("normalize", "finetune")
-    if not (steps := plan(job, document.data) if has_next else []):
+def with_next_steps(command: str, job: Job, document: Document, names: NewNames) -> Document:
+    try:
+        if command in ("check", "verify") and document.failed:
+            steps = (_after_check if command == "check" else _after_verify)(job, document.data, names)
+        else:
+            steps = _after_rewrite(job, document.data) if command in ("normalize", "finetune") else []
+    except (LipcheckError, OSError) as obstacle:  # The verdict stands, whatever becomes of the advice.
+        sentence = f"No command is known that leads to a pass. {obstacle}"
+        return _advised(document, sentence, [Paragraph(sentence)])
+    if not steps:
         return document
-    lines = [spell(step.command, step.model, step.options) for step in steps]
-    sentence = f" Next, run {', and then '.join(f'`{line}`' for line in lines)}."
-    data = {**document.data, "next": lines}
+    lines = [str(step) for step in steps]
+    return _advised(
+        replace(document, data={**document.data, "next": lines}),
+        f"Next, run {', and then '.join(f'`{line}`' for line in lines)}.",
+        [Paragraph("Next, run:"), Commands(lines), *_remarks(job, steps[-1])],
+    )
+
+
+def _advised(document: Document, sentence: str, blocks: Sequence[Block]) -> Document:
+    data = dict(document.data)
     if "checks" in data:
         data["checks"] = [
-            check if check["verdict"] == "pass" else {**check, "advice": check["advice"] + sentence}
+            check if check["verdict"] == "pass" else {**check, "advice": f"{check['advice']} {sentence}"}
             for check in data["checks"]
         ]
-    return replace(
-        document,
-        data=data,
-        summary=[
-            *document.summary,
-            Paragraph("Next, run:"),
-            Commands(lines),
-            *_remarks(job, steps[-1]),
-        ],
-        cases=[
-            replace(case, detail=case.detail + sentence) if case.failure else case for case in document.cases
-        ],
-    )
+    cases = [replace(c, detail=f"{c.detail} {sentence}") if c.failure else c for c in document.cases]
+    return replace(document, data=data, summary=[*document.summary, *blocks], cases=cases)
 
 
 def _remarks(job: Job, last: Step) -> Iterator[Paragraph]:
@@ -64,10 +54,13 @@ def _remarks(job: Job, last: Step) -> Iterator[Paragraph]:
         yield Paragraph(
             "That takes the kernels to be zero-padded, as in torch. If yours are not, name their mode."
         )
-    if job.config is None or last.command != "check":
+    if job.config is None:
         return
     before = in_force("check", Job(job.model, {"trust": job.options.get("trust")}, config=job.config))
-    changes = [f"model: {last.model}"] * (last.model != job.model)
+    paths = {"model": last.model} if last.model != job.model else {}
+    if job.place_of(("certificate",)) and last.options["certificate"] != job.options["certificate"]:
+        paths["certificate"] = last.options["certificate"]
+    changes = [f"{name}: {os.path.relpath(path, job.config.parent)}" for name, path in paths.items()]
     changes += [
         f"{name}: {str(value).lower()}"
         for name in ("tight", "gap", "tolerance", "padding")
@@ -79,7 +72,7 @@ def _remarks(job: Job, last: Step) -> Iterator[Paragraph]:
         )
 
 
-def _after_check(job: Job, report: Json) -> list[Step]:
+def _after_check(job: Job, report: Json, names: NewNames) -> list[Step]:
     """One remedy at a time, the mildest first. The last command prints the next, if one is needed."""
     options = job.options
     failed = [check for check in report["checks"] if check["verdict"] != "pass"]
@@ -97,12 +90,16 @@ def _after_check(job: Job, report: Json) -> list[Step]:
     if all(tolerances := [tolerance_for(float(check["upper"]), float(check["limit"])) for check in failed]):
         return again(tolerance=max(filter(None, tolerances)))
     if limited := [check for check in failed if check["name"] != "max-growth"]:
-        return _rewritten(job, limited)
+        return rewritten(job, limited, names)
     from lipcheck.gate.baseline import Baseline  # Imports pydantic.
 
-    effort = Baseline.of(options["baseline"]).options
-    lacking = {name: getattr(effort, name) for name in ("tight", "gap") if not options.get(name)}
-    return again(**lacking) if any(lacking.values()) else again(update_baseline=True)
+    baseline = Baseline.of(options["baseline"])
+    lacking = {name: getattr(baseline.options, name) for name in ("tight", "gap") if not options.get(name)}
+    if any(lacking.values()):
+        return again(**lacking)
+    if is_another_model_s(job, "baseline", baseline.model.path):
+        return again(baseline=names.beside(options["baseline"], job.model, job), update_baseline=True)
+    return again(update_baseline=True)
 
 
 def _may_hold(check: Json) -> bool:
@@ -110,54 +107,18 @@ def _may_hold(check: Json) -> bool:
     return check["verdict"] == "unproved" and check["layer"] is None and check["name"] != "max-growth"
 
 
-def _rewritten(job: Job, failed: Sequence[Json]) -> list[Step]:
-    check = max(failed, key=lambda each: (each["layer"] is not None, each["module"] is not None))
-    asked = {**job.options, "certificate": None, "target": check["limit"]}
-    command, tight = "normalize", job.options.get("tight")
-    if check["layer"] is not None:
-        asked |= {"per_layer": True, "layer": _globs_with(check["limit"], job.options["max_layer"])}
-    elif check["module"] is not None:
-        asked |= dict.fromkeys(_OF_THE_NETWORK) | {"module": check["module"]}
-        tight = True
-    else:
-        asked, tight = (
-            {name: value for name, value in in_force("finetune", job).items() if name in _TRAINING} | asked,
-            True,
-        )
-        if _can_train(asked) and check["limit"] >= _LEAST_SHARE_TO_TRAIN * float(check["lower"] or 0):
-            command = "finetune"
-    if not check["limit"] or (command == "normalize" and not check["layer"] and asked.get("minus_identity")):
-        return []
-    new = default_output(command, job.model)
-    return [
-        Step(command, job.model, asked | {"output": new}),
-        Step("check", new, {**job.options, "tight": tight}),
-    ]
-
-
-def _can_train(options: Mapping[str, Any]) -> bool:
-    from lipcheck.api.ranges import read_range
-
-    if options.get("data") or options.get("around"):
-        return True
-    return options.get("input_range") is not None and read_range(options["input_range"]).is_finite
-
-
-def _globs_with(limit: float, max_layer: Mapping[str, float]) -> list[str] | None:
-    globs = [glob for glob, each in max_layer.items() if each == limit]
-    return None if EVERY_LAYER in globs else globs
-
-
-def _after_verify(job: Job, report: Json) -> list[Step]:
+def _after_verify(job: Job, report: Json, names: NewNames) -> list[Step]:
     from lipcheck.proof.certificate import Certificate
 
     path = Path(job.options["certificate"])
     made_for = Certificate.load(path).made_for
-    effort = {"tight": bool(made_for.get("tight")) or report["checks"][0]["verdict"] == "pass"}
+    holds = report["checks"][0]["verdict"] == "pass"
+    effort = {"tight": bool(made_for.get("tight")) or holds}
     gap = made_for.get("gap")
     options = {**effort, "gap": gap if isinstance(gap, float) else None, **job.options}
-    if any(notice.startswith("The certificate was made for") for notice in report["notices"]):
-        options["certificate"] = path.with_name(f"{path.stem}.new{path.suffix}")  # The old one is still good.
+    is_for_other_options = any(each.startswith("The certificate was made for") for each in report["notices"])
+    if holds or is_for_other_options or is_another_model_s(job, "certificate"):  # The old one is still good.
+        options["certificate"] = names.like(path.with_name(f"{path.stem}.new{path.suffix}"), job)
     search = "check" if any(options.get(name) is not None for name in _LIMITS) else "estimate"
     replay = {**options, "tight": None, "gap": None, "timeout": None}
     return [Step(search, job.model, options), Step("verify", job.model, replay)]

@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,16 @@ OPTIONS_OF: dict[str, tuple[str, ...]] = {}
 """The options that each command takes, apart from those for its report and its config."""
 
 
+@dataclass(frozen=True)
+class Step:
+    command: str
+    model: Path
+    options: Mapping[str, Any]
+
+    def __str__(self) -> str:
+        return _spell(self.command, self.model, self.options)
+
+
 def in_force(command: str, job: Job) -> dict[str, Any]:
     """What `command` would run with on this job's model, given the job's options and its config."""
     given = {name: job.options.get(name) for name in OPTIONS_OF[command]}
@@ -24,7 +35,7 @@ def in_force(command: str, job: Job) -> dict[str, Any]:
     return _set(_planned(job.model, job.config, given)[0].options if job.config else given)
 
 
-def spell(command: str, model: Path, options: Mapping[str, Any]) -> str:
+def _spell(command: str, model: Path, options: Mapping[str, Any]) -> str:
     """Every option is written out, as a config keeps a model's own from any other model."""
     wanted = _set({name: options.get(name) for name in OPTIONS_OF[command]})
     if not _runs_with(command, model, wanted):

@@ -113,7 +113,7 @@ def _on_module(check: Check, report: Report) -> str:
 def _on_network(check: Check, report: Report) -> str:
     remedies = (
         "raise the limit, or bring the model down to it: finetune keeps its outputs, given --data or a "
-        "region, and normalize shrinks them."
+        f"region, and normalize{' --per-layer' * bool(report.options.get('minus_identity'))} shrinks them."
     )
     if check.verdict == "violated":
         return f"A slope above the limit was observed, so no proof can pass. You can {remedies}"

@@ -1,0 +1,172 @@
+"""Which remedy can meet a target. Each is asked for its own preconditions, and on a small model tried."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from lipcheck import deadline
+from lipcheck.api.footprint import default_output
+from lipcheck.api.load import open_model, open_parts
+from lipcheck.api.measure import Measurement
+from lipcheck.api.normalize import Rescaling, require_plain_function, require_unharmed
+from lipcheck.api.options import SearchOptions
+from lipcheck.api.problem import graph_of, problem_of
+from lipcheck.api.remedy import bound_of
+from lipcheck.api.settings import Settings
+from lipcheck.api.storage import Storage, storage
+from lipcheck.api.surroundings import without_holds
+from lipcheck.api.training_run import layout_for
+from lipcheck.api.training_task import rows_for
+from lipcheck.errors import LipcheckError, RewriteError
+from lipcheck.formats.members import members_of
+from lipcheck.formats.model import Model
+from lipcheck.graph import run_flat
+from lipcheck.proof.cost import multiplications
+from lipcheck.rewrite.rescale import Outcome, Trial
+from lipcheck.rewrite.rescale.equalization import constraints_for
+from lipcheck.rewrite.rescale.layerwise import sources_of, with_factors
+from lipcheck.search.lower import steepest_secant
+from lipcheck.training.layout import constants_in
+
+_MOST_BYTES, _MOST_WORK = 2**27, 2e6
+"""Of a model that is stored on trial, and the multiplications of one that is also proved."""
+_LEAST_SHARE_TO_TRAIN = 0.05
+"""Of the observed slope. Further down, training leaves little more than a constant, and is refused."""
+_LAYER_TARGETS = [0.93**step for step in range(127)]
+"""As shares of the largest norm."""
+
+
+@contextmanager
+def prospects_of(path: Path, options: Mapping[str, Any]) -> Iterator[Prospects]:
+    """Trial files go to the temporary folder."""
+    shared = {name: options[name] for name in SearchOptions.__annotations__ if options.get(name) is not None}
+    settings = replace(Settings.of(**shared), tight=False, gap=None, gains=False)
+    model, draft = open_model(path, settings), default_output("normalize", path)
+    with torch.no_grad(), storage(model, None, draft, in_place=False, dry_run=True) as place:
+        yield Prospects(model, settings, place)
+
+
+@dataclass(frozen=True)
+class Prospects:
+    """Each question raises a LipcheckError that says what is missing."""
+
+    model: Model
+    settings: Settings
+    place: Storage
+
+    def for_layers(self, factors: Mapping[str, float]) -> None:
+        """`normalize --per-layer`, where it has to scale these layers so."""
+        changes = with_factors({}, factors, sources_of(self.model))
+        if self._can_store:
+            old, new = self.model, self.place.store(changes)
+            before, after = (Trial(m, graph_of(m, self.settings), _unasked, changes) for m in (old, new))
+            require_unharmed(before, Outcome(after), None, self.settings)
+
+    def for_modules(self, names: Collection[str]) -> None:
+        for name, part in open_parts(self.model, list(names)):
+            if part.graph and not any(const.source for const in constants_in(part.graph)):
+                raise RewriteError(f"'{name}' has no weights to change. Leave it out of --max-module.")
+
+    def for_network(
+        self, options: Mapping[str, Any], slope: float | None, besides: str | None = None
+    ) -> tuple[str, dict[str, Any]]:
+        """The first command that can bring the bound to the `target`, and the options that it needs."""
+        target, obstacles = options["target"], []
+        remedies: dict[str, Callable[[], dict[str, Any]]] = {
+            "finetune": lambda: self._training(target, slope, options.get("data"), options.get("holdout")),
+            "normalize": lambda: self._rescaling(target),
+            "normalize --per-layer": lambda: {"per_layer": True, "target": self._layer_target(target)},
+        }
+        for name, ask in remedies.items():
+            try:
+                if name != besides:
+                    return name.split()[0], ask()
+            except LipcheckError as error:
+                obstacles.append(f"For `{name}`: {error}")
+        raise RewriteError(" ".join(obstacles))
+
+    def _training(self, target: float, slope: float | None, data: Any, holdout: Any) -> dict[str, Any]:
+        graph = graph_of(self.model, self.settings)
+        if graph is None:
+            raise RewriteError("Training needs the model's code. Give --arch.")
+        rows, _ = rows_for(self.model, self.settings, data, holdout)
+        run_flat(graph, rows.x[:2])
+        if slope is None:
+            problem = problem_of(self.model, replace(self.settings, any_size=False))
+            witness = steepest_secant(problem, self.settings.effort(), thorough=False)
+            slope = witness.slope if witness else 0.0
+        if target < _LEAST_SHARE_TO_TRAIN * slope:
+            raise RewriteError("So far below the model's slope, training leaves little more than a constant.")
+        if self._can_store:
+            layout_for(self.model, graph, self.settings, self.place)
+        return {}
+
+    def _rescaling(self, target: float) -> dict[str, Any]:
+        require_plain_function(self.settings)
+        whole, part = self.model.graph, graph_of(self.model, self.settings)
+        if whole is None or part is None:
+            raise RewriteError("Weights alone have no bound on the network. Give --arch.")
+        if not without_holds(self.model, self.settings.until):
+            constraints_for(whole, part)
+        try:
+            if self.can_prove:
+                require_unharmed(*self._job(target).network_from(self._first), None, self.settings)
+        except LipcheckError:
+            if not deadline.has_passed():  # A trial that was cut short tells nothing.
+                raise
+        return {}
+
+    def _layer_target(self, limit: float) -> float:
+        """About the highest with which the default bound meets the limit."""
+        if not self.can_prove:
+            raise RewriteError(
+                "No target for the layers was sought, for lack of time. Try some with --dry-run."
+            )
+
+        def rescaled(target: float) -> tuple[Trial, Outcome]:
+            return self._job(target).layers_from(self._first, ())
+
+        def suffices(target: float) -> bool:
+            try:
+                network = rescaled(target)[1].trial.report.network
+            except RewriteError:  # Too low for the dtype, so the search has to go on above it.
+                return True
+            return network.status == "certified" and network.upper is not None and network.upper <= limit
+
+        top = max(
+            (each.upper or 0.0 for each in self._first.report.layers if each.kind == "linear"), default=0
+        )
+        targets = [float(f"{top * share:.2g}") for share in _LAYER_TARGETS if top]
+        if (place := bisect_left(targets, True, key=suffices)) == len(targets):
+            raise RewriteError(f"However small the layers are, the bound stays above {limit:g}.")
+        require_unharmed(*rescaled(targets[place]), None, self.settings)
+        return targets[place]
+
+    def _job(self, target: float) -> Rescaling:
+        return Rescaling(self.model, self.settings, target, False, self.place)
+
+    @cached_property
+    def _first(self) -> Measurement:
+        return bound_of(self.model, self.settings, tight=False)
+
+    @property
+    def _can_store(self) -> bool:
+        size = sum(file.stat().st_size for file in members_of(Path(self.model.source.path or "")))
+        return size <= _MOST_BYTES and not deadline.has_passed()
+
+    @property
+    def can_prove(self) -> bool:
+        graph = self.model.graph
+        return graph is not None and sum(map(multiplications, graph.nodes)) <= _MOST_WORK and self._can_store
+
+
+def _unasked() -> NoReturn:
+    raise AssertionError("Comparing two models takes no proof.")
