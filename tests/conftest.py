@@ -1,21 +1,10 @@
 import os
-from collections import Counter
 from pathlib import Path
 
 import pytest
 
 # Tests import onnxruntime as an oracle, and its wheel would otherwise report usage over the network.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    cases = Counter()
-    for item in items:
-        if mark := item.get_closest_marker("quick_every"):
-            if cases[item.function] % mark.args[0]:
-                item.add_marker(pytest.mark.slow)
-            cases[item.function] += 1
 
 
 @pytest.fixture(scope="session")

@@ -65,7 +65,6 @@ def sampled_cells(middle):
 
 
 @pytest.mark.parametrize(("middle", "symbols"), [*((name, 64) for name in MIDDLES), ("skip", 1), ("gelu", 1)])
-@pytest.mark.quick_every(3)
 def test_bounds_hold_inside_each_cell(middle, symbols, monkeypatch):
     monkeypatch.setattr(cells, "VALUE_SYMBOLS", symbols)
     monkeypatch.setattr(jacobians, "DERIVATIVE_SYMBOLS", symbols)

@@ -39,7 +39,7 @@ def closed():
     return grown(problem(), gap=0.01)
 
 
-@pytest.mark.parametrize("cap", [("WORK", 2e8), pytest.param(("MOST_BYTES", 2000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cap", [("WORK", 2e8), ("MOST_BYTES", 2000)])
 def test_a_spent_budget_leaves_a_true_interval_that_repeats(cap, closed, monkeypatch):
     monkeypatch.setattr(growth, *cap)
     upper, proposer = grown(problem(), gap=0.01)
@@ -80,7 +80,6 @@ def test_ctrl_c_keeps_the_interval_so_far(closed):
     )
 
 
-@pytest.mark.slow
 def test_a_node_without_a_rule_is_named():
     report = lipcheck.estimate(
         nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4)), gap=0.01, gains=True, **OPTIONS
@@ -91,9 +90,7 @@ def test_a_node_without_a_rule_is_named():
     ).all()
 
 
-@pytest.mark.parametrize(
-    ("widths", "limits"), [((2, 5, 4, 3), (-1, 1)), pytest.param((1, 6, 4, 2), None, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("widths", "limits"), [((2, 5, 4, 3), (-1, 1)), ((1, 6, 4, 2), None)])
 def test_gains_close_on_the_enumerated_ones(widths, limits):
     model, options = (
         random_mlp(*widths),
@@ -105,7 +102,6 @@ def test_gains_close_on_the_enumerated_ones(widths, limits):
     assert (np.array(refined.upper) <= np.minimum(plain.upper, 1.01 * np.array(refined.lower))).all()
 
 
-@pytest.mark.slow
 def test_a_kink_does_not_inflate_an_observed_gain():
     """At 0, where the range ends, autograd gives relu(x) - x a slope of 1."""
     gains = lipcheck.estimate(

@@ -49,15 +49,14 @@ def damaged(array):
         yield from (array.double(), torch.full_like(array, 2**63 - 1))
 
 
-@pytest.mark.parametrize("step", [7, pytest.param(1, marks=pytest.mark.slow)])
-def test_a_damaged_tree_gives_a_true_bound_or_none(step):
+def test_a_damaged_tree_gives_a_true_bound_or_none():
     problem, answer, lower, _ = proved()
     answer = answer | {name.replace("refutation", "lipsdp"): array.abs() for name, array in answer.items()}
     bounds = []
-    for change in [{name: other} for name, array in answer.items() for other in damaged(array)][::step]:
+    for change in [{name: other} for name, array in answer.items() for other in damaged(array)]:
         with suppress(Unproved):
             bounds.append(replayed(problem, answer | change))
-    assert len(bounds) > 20 / step and all(bound >= lower for bound in bounds)
+    assert len(bounds) > 20 and all(bound >= lower for bound in bounds)
 
 
 def test_a_cell_cannot_be_its_own_parent():

@@ -42,7 +42,7 @@ def test_it_is_short_and_uses_none_of_lipcheck():
     ("activation", "tight"),
     [
         (nn.ReLU, False),
-        pytest.param(nn.ReLU, True, marks=pytest.mark.slow),
+        (nn.ReLU, True),
         (nn.Tanh, False),
         (nn.Sigmoid, False),
         (nn.LeakyReLU, False),

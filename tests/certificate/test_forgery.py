@@ -1,7 +1,6 @@
 """Whatever a certificate holds, its replay is never below a true slope."""
 
 import math
-import os
 import random
 from dataclasses import replace
 
@@ -23,8 +22,9 @@ from lipcheck.search.searches import proposer_for
 from tests.models import linear_of, random_mlp
 from tests.oracles import jacobian_norm
 from tests.random_models import random_model
+from tests.seeds import seeds
 
-SEEDS = range(int(os.environ.get("LIPCHECK_SEEDS", 10)))
+SEEDS = seeds(5)
 
 
 def forgeries(array, rng):
@@ -61,7 +61,6 @@ def steepest(model, shape, lo, hi, norm):
     return max(jacobian_norm(model.double(), point, norm=norm.order) for point in points)
 
 
-@pytest.mark.quick_every(5)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_graphs(seed):
     model, shape = random_model(seed)
@@ -101,7 +100,6 @@ EXACT = {
 }
 
 
-@pytest.mark.quick_every(3)
 @pytest.mark.parametrize("kind", EXACT)
 def test_networks_whose_bound_is_reached(kind):
     torch.manual_seed(0)
@@ -111,7 +109,6 @@ def test_networks_whose_bound_is_reached(kind):
     assert_unforgeable(Problem(model.graph), lower, random.Random(0))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["2", "inf"])
 def test_a_tree_of_splits_and_tuned_slopes(norm):
     torch.manual_seed(1)

@@ -239,12 +239,6 @@ def passes(path, **options):
         return False
 
 
-@pytest.mark.parametrize("name", ["transposed kernel", "adapter", "folder", "onnx"])
-def test_no_grown_or_shrunk_tensor_slips_through(tmp_path, name):
-    assert_no_wrong_pass(SUBJECTS[name](), ["grown", "shrunk"], tmp_path)
-
-
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_no_changed_tensor_slips_through(tmp_path, name):

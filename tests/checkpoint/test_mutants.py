@@ -76,7 +76,6 @@ def assert_within_limits(kind, path, report):
 
 @pytest.mark.parametrize("rounds", [25, pytest.param(300, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.quick_every(2)
 def test_mutants(kind, rounds, samples, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     path, chance, codes = tmp_path / kind, random.Random(rounds), set()

@@ -119,7 +119,6 @@ def test_torchscript(tmp_path):
     assert extras == {"note": b"kept"}
 
 
-@pytest.mark.slow
 def test_an_exported_program(tmp_path):
     path = tmp_path / "m.pt2"
     torch.export.save(torch.export.export(mlp(), (torch.ones(1, 4),)), path, extra_files={"note": "kept"})

@@ -139,7 +139,6 @@ def test_init_limits_only_the_layers_of_bare_weights(cli, save_chain):
 
 
 @pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
-@pytest.mark.quick_every(3)
 @pytest.mark.slow
 def test_the_example_configs_pass(cli, config):
     assert cli(f"check --config {config}").code == 0

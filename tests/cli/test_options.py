@@ -45,7 +45,6 @@ def efforts(monkeypatch):
 
 
 @pytest.mark.parametrize("flags", DEFINING)
-@pytest.mark.quick_every(3)
 def test_a_baseline_must_match(flags, cli, files):
     cli("estimate m.pt -o plain.json")
     assert cli(f"check m.pt {flags} --baseline b.json --update-baseline").code == 0
@@ -87,7 +86,6 @@ def test_a_near_miss_does_not_change_what_a_baseline_takes(cli, files, efforts):
     assert cli("check m.pt --baseline b.json --format json").json["baseline"]["upper"] == 6.05
 
 
-@pytest.mark.slow
 def test_a_bound_that_depends_on_a_limit_is_no_baseline(cli, save_chain):
     save_chain()
     assert cli("check m.pt --tight --max-bound 1 -o b.json").code == 1

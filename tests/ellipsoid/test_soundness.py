@@ -1,7 +1,6 @@
 """No pattern of slopes beats a proof, however the graph is planned and whatever the choices."""
 
 import math
-import os
 import random
 from decimal import Decimal
 
@@ -19,8 +18,9 @@ from tests.graphs import layerwise_of
 from tests.models import Lambda, linear_of, random_mlp
 from tests.oracles import jacobian_norm
 from tests.random_models import random_model
+from tests.seeds import seeds
 
-SEEDS = range(int(os.environ.get("LIPCHECK_SEEDS", 18)))
+SEEDS = seeds(9)
 BY_FREQUENCY, BY_ENTRY, CRAMPED = Limits(256, 2**24, 0), Limits(2048, 2**26, 2048), Limits(4, 2**12, 0)
 
 
@@ -80,7 +80,6 @@ def proved_bounds(layerwise, *, search=False):
             yield from (float(root(outcome.block.peak)) for outcome in outcomes if outcome)
 
 
-@pytest.mark.quick_every(2)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_pattern_beats_a_graph_of_any_operators(seed):
     input_range = [None, (-1.0, 1.0), (0.2, 0.3)][seed % 3]
@@ -89,7 +88,6 @@ def test_no_pattern_beats_a_graph_of_any_operators(seed):
     assert all(steepest <= bound * (1 + 1e-9) for bound in proved_bounds(layerwise))
 
 
-@pytest.mark.quick_every(2)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_pattern_beats_a_convolutional_network(seed):
     layerwise = layerwise_of(*random_cnn(seed))
@@ -143,7 +141,6 @@ def test_cancellation_is_covered_by_the_rounding_margin():
     assert closed_form_bound(layerwise_of(nn.Sequential(first, second), (1, 1))) >= 1
 
 
-@pytest.mark.slow
 def test_dead_layers_and_neurons():
     model = random_mlp(4, 6, 6, 2)
     model[0].weight.data[0] = model[2].weight.data[:, 1] = 0
@@ -158,7 +155,6 @@ def test_dead_layers_and_neurons():
     assert 0 <= tuned_bound(layerwise) < 1e-20 and 0 <= closed_form_bound(layerwise) < 1e-20
 
 
-@pytest.mark.quick_every(2)
 @pytest.mark.parametrize("convolutional", [False, True])
 def test_no_pattern_beats_the_bound_of_a_direction(convolutional):
     torch.manual_seed(0)

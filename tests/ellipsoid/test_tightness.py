@@ -42,7 +42,6 @@ DENSE = {
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
 @pytest.mark.parametrize("input_range", [None, pytest.param((0.0, 1.0), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", DENSE)
-@pytest.mark.quick_every(3)
 def test_dense_graphs_match_lipsdp(kind, input_range, seed):
     layerwise = layerwise_of(DENSE[kind](seed), (1, 4), input_range)
     assert float(tuned_bound(layerwise)) == pytest.approx(Linearised(layerwise).lipsdp(), rel=0.005, abs=2e-4)

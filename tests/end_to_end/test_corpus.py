@@ -26,7 +26,6 @@ STATUSES = {
 }
 
 
-@pytest.mark.quick_every(4)
 @pytest.mark.parametrize("row", index(), ids=lambda row: row["file"])
 def test_file_behaves_as_the_index_says(row, corpus):
     if row["expect"] == "needs-trust":

@@ -1,7 +1,6 @@
 """No Jacobian or secant of a random network may beat its bound, in either format and any norm."""
 
 import copy
-import os
 
 import numpy as np
 import pytest
@@ -10,8 +9,9 @@ import torch
 import lipcheck
 from tests.oracles import jacobian_norm
 from tests.random_models import random_model
+from tests.seeds import seeds
 
-SEEDS = range(int(os.environ.get("LIPCHECK_SEEDS", 36)))
+SEEDS = seeds(12)
 
 
 def steepest_seen(model, shape, lo, hi, norm, extra):
@@ -27,7 +27,6 @@ def steepest_seen(model, shape, lo, hi, norm, extra):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.quick_every(5)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_slope_beats_the_bound(seed, tmp_path):
     norm, ranged = ("2", "2", "inf", "1")[seed % 4], seed % 3 > 0

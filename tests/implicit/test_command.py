@@ -28,7 +28,6 @@ def test_without_a_layer_it_lists_and_writes_nothing(cli):
 
 
 @pytest.mark.parametrize("model", ["mlp.pt", "mlp.onnx"])
-@pytest.mark.quick_every(2)
 @pytest.mark.slow
 def test_the_other_commands_take_the_result(model, cli):
     code, out, _ = cli(f"implicit {model} --layer '*' --data digits.npz --format json")
@@ -44,7 +43,6 @@ def test_the_other_commands_take_the_result(model, cli):
 
 
 @pytest.mark.parametrize("format", ["text", "markdown", "html", "junit"])
-@pytest.mark.quick_every(3)
 def test_a_dry_run_reports_in_every_format(format, cli):
     before = files()
     code, out, _ = cli(f"implicit mlp.pt --layer 3 --dry-run --format {format}")

@@ -71,7 +71,6 @@ def test_a_layer_whose_output_is_read_twice_is_no_candidate():
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.quick_every(4)
 def test_every_activation_keeps_its_function_and_unrolls(activation, tmp_path):
     original = chain(activation)
     module = lipcheck.implicit(original, layer="0").module
@@ -135,7 +134,6 @@ def test_an_equilibrium_that_runs_twice_unrolls_twice(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
-@pytest.mark.quick_every(3)
 def test_the_dtype_is_kept(dtype, tmp_path):
     original = chain().to(dtype)
     module = reopened(lipcheck.implicit(original, layer="*", output=tmp_path / "new.pt").output)
@@ -151,7 +149,6 @@ def test_a_custom_class_is_stored_without_its_code(custom):
 
 
 @pytest.mark.parametrize("route", ["arch", "pickle", "torchscript"])
-@pytest.mark.quick_every(3)
 def test_every_way_to_a_custom_class(route, tmp_path):
     original, path = seeded(Custom), tmp_path / "m.pt"
     if route == "torchscript":
@@ -295,7 +292,6 @@ def test_until_stops_the_report_and_not_the_model(tmp_path):
     assert_close(reopened(result.output)(X), chain()(X))
 
 
-@pytest.mark.slow
 def test_few_iterations_are_another_function_with_a_bound_of_its_own(tmp_path):
     module = with_feedback(lipcheck.implicit(chain(), layer="*").module, 1.0)
     result = lipcheck.implicit(module, iterations=1, holdout=X, output=tmp_path / "new.onnx")

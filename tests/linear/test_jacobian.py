@@ -16,6 +16,7 @@ from tests.models import random_mlp
 from tests.norms import searching
 from tests.oracles import jacobian_norm
 from tests.random_models import random_model
+from tests.seeds import seeds
 
 
 def bound_on(model, shape, box, norm, *, tight=False):
@@ -25,9 +26,7 @@ def bound_on(model, shape, box, norm, *, tight=False):
     return graph, None if bound is None else float(bound)
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 120))]
-)
+@pytest.mark.parametrize("seed", seeds(8))
 def test_no_jacobian_in_the_box_is_above_the_bound(seed):
     model, shape = random_model(seed, products=seed % 5 == 1)
     random, radius, norm = torch.Generator().manual_seed(seed), 10.0 ** -(seed % 3), (LINF, L1)[seed % 2]
@@ -42,7 +41,7 @@ def test_no_jacobian_in_the_box_is_above_the_bound(seed):
         assert jacobian_norm(lambda x: graph.run(x)[0], x, norm=norm.order) <= bound * (1 + 1e-12)
 
 
-@pytest.mark.parametrize("norm", [LINF, pytest.param(L1, marks=pytest.mark.slow)], ids=lambda norm: norm.name)
+@pytest.mark.parametrize("norm", [LINF, L1], ids=lambda norm: norm.name)
 def test_splitting_reaches_the_worst_pattern_of_slopes(norm):
     model = random_mlp(4, 3, 3, 3, seed=1).double()
     first, second, third = (layer.weight.detach() for layer in model[::2])
@@ -68,7 +67,6 @@ def test_a_held_entry_adds_nothing():
     assert 2 <= bound <= 2 + 1e-9
 
 
-@pytest.mark.slow
 def test_the_slopes_are_in_the_certificate(samples, tmp_path):
     """auto_LiRPA's best on this box is 447.6, and linear bounds with the default slopes give 635."""
     digit, file = np.load(samples / "digits.npz")["x"][:1], tmp_path / "proof.npz"

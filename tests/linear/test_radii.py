@@ -17,6 +17,7 @@ from lipcheck.render.certify import certification_document
 from tests.models import Lambda, linear_of, random_mlp
 from tests.network.test_sharing import LIPCHECK, run_ranks
 from tests.second_device import second_device
+from tests.seeds import seeds
 
 ACTIVATIONS = [nn.ReLU, nn.Tanh, nn.ReLU, nn.GELU, nn.LeakyReLU, nn.Hardswish, nn.Sigmoid]
 
@@ -50,9 +51,7 @@ def unit_ball(order):
     )
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 105))]
-)
+@pytest.mark.parametrize("seed", seeds(11))
 def test_no_attack_and_no_dense_search_gets_inside_a_radius(seed):
     model, norm, limit = classifier(seed), (2, math.inf, 1)[seed % 3], 1.0 if seed % 4 == 1 else math.inf
     x = torch.randn(8, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(seed)).clamp(-1, 1)

@@ -22,6 +22,7 @@ from lipcheck.search.linear.slopes import tune
 from lipcheck.search.linear.splits import branch
 from tests.models import linear_of, random_mlp
 from tests.random_models import random_model
+from tests.seeds import seeds
 
 CURVES = [each for each in vars(activations).values() if isinstance(each, Curve)]
 CURVES += [
@@ -100,9 +101,7 @@ def test_a_linear_function_rises_as_far_as_a_solver_takes_it(norm):
         assert row @ step <= rise and vector_norm(step, norm.order) <= 0.6 + 1e-12
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 150))]
-)
+@pytest.mark.parametrize("seed", seeds(12))
 def test_no_descent_gets_below_a_bound(seed):
     model, shape = random_model(seed, products=seed % 2 == 1)
     centre = numbers(seed, 1, math.prod(shape))

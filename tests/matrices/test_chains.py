@@ -47,7 +47,6 @@ SAVERS = {
 
 
 @pytest.mark.parametrize("saver", SAVERS)
-@pytest.mark.quick_every(3)
 def test_the_layers_run_in_order_and_are_written_back(tmp_path, saver):
     SAVERS[saver](path := tmp_path / "net")
     module = lipcheck.load(path, arch="chain:relu").to_module()
@@ -77,7 +76,6 @@ def test_other_activations(tmp_path, name, step):
     ("name", "order", "tight"),
     [("relu", 2, True), ("relu", "inf", True), ("tanh", 1, False), ("gelu", 2, False)],
 )
-@pytest.mark.quick_every(3)
 def test_without_biases_the_bound_holds_for_every_bias(tmp_path, name, order, tight):
     """With biases of 0 no unit would have a slope on this range, and with others all have."""
     npz(path := tmp_path / "net", w1=np.full((3, 1), -2.0), w2=np.ones((2, 3)), w3=np.ones((1, 2)))

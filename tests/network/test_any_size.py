@@ -48,7 +48,6 @@ def random_filters(seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.quick_every(3)
 def test_no_jacobian_at_any_size_is_steeper(seed):
     model, norm = random_filters(seed), [2, 2, 1, float("inf")][seed % 4]
     network = everywhere(model, (1, 2, 8), norm=norm)
@@ -64,7 +63,6 @@ def test_a_blur_reaches_its_supremum_only_on_an_endless_input():
     assert 3 <= everywhere(blur, (1, 1, 4)).upper <= 3.001
 
 
-@pytest.mark.slow
 def test_the_ellipsoid_covers_frequencies_between_its_own():
     low, high = conv_of([[1, 1, 0]], padding=1), conv_of([[1, -0.5, 0]], padding=1)
     model = nn.Sequential(low, nn.LeakyReLU(0.999), high).double()

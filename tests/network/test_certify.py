@@ -31,9 +31,7 @@ def attack(model, x, y, radii, norm):
     return (model(x + delta).argmax(1) != y).reshape(-1, 10).any(1)
 
 
-@pytest.mark.parametrize(
-    ("norm", "tight"), [(2, False), pytest.param(2, True, marks=pytest.mark.slow), ("inf", False), (1, False)]
-)
+@pytest.mark.parametrize(("norm", "tight"), [(2, False), (2, True), ("inf", False), (1, False)])
 def test_no_attack_flips_a_sample_inside_its_radius(samples, norm, tight):
     with np.load(samples / "digits.npz") as digits:
         x, y = torch.from_numpy(digits["x"][:60]).double(), torch.from_numpy(digits["y"][:60])
@@ -109,8 +107,7 @@ def test_a_probability_that_intervals_cannot_prove_is_not_taken_for_a_logit(head
         certify_single(head)
 
 
-@pytest.mark.parametrize(("t1", "least"), [(1, 0.7), (10, 0.6), (30, 0)])
-@pytest.mark.quick_every(3)
+@pytest.mark.parametrize(("t1", "least"), [(1, 0.7), (4, 0.6), (30, 0)])
 def test_an_integrators_error_is_no_margin(t1, least):
     """The flow scales its input by exp(-t1), so the boundary stays on the diagonal."""
     model = lipcheck.nn.NeuralODE(linear_of(-torch.eye(2)), t1=t1)

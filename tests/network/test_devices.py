@@ -34,7 +34,6 @@ CASES = {
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.quick_every(4)
 @pytest.mark.slow
 def test_figures_do_not_depend_on_the_device(case, device):
     module, shape, options = CASES[case]()

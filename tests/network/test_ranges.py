@@ -16,7 +16,6 @@ def upper(fn, shape, **options):
 
 
 @pytest.mark.parametrize("norm", [2, "inf", 1])
-@pytest.mark.quick_every(3)
 def test_a_shrinking_box_reaches_the_jacobian_of_its_point(norm):
     model, point = random_mlp(6, 20, 20, 20, 3).double(), torch.linspace(-1, 1, 6).double()[None]
     boxes = [(point - radius, point + radius) for radius in (1.0, 1e-1, 1e-6)]

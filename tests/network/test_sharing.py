@@ -58,7 +58,6 @@ def test_rank_zero_writes_the_report_of_a_single_process(samples):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-@pytest.mark.slow
 def test_a_rank_that_dies_fails_the_run(samples):
     command = ["estimate", str(samples / "mlp.onnx")]
     (output, errors, code), _ = run_ranks([*LIPCHECK, *command], [*DIES, *command])

@@ -12,7 +12,6 @@ def output_box(ranges):
 
 
 @pytest.mark.parametrize("seed", range(24))
-@pytest.mark.quick_every(3)
 def test_every_value_stays_in_its_range(seed):
     module, shape = random_model(seed, products=seed % 2 == 1)
     random = torch.Generator().manual_seed(seed)

@@ -69,7 +69,6 @@ def assert_matches_unrolling(layer, x, steps=100, atol=1e-9):
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
-@pytest.mark.quick_every(3)
 def test_gradcheck(solver, opaque):
     layer = FixedPoint(Cell(matrix(3, 0.7), opaque=opaque), solver=solver)
     inputs = torch.randn(2, 3, dtype=torch.float64).requires_grad_(), matrix(3, 0.6).requires_grad_()

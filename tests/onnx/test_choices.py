@@ -96,7 +96,7 @@ class Residual(nn.Module):
         return self.twice(self.twice(x + self.branch(x))).sign()
 
 
-@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dynamo", [False, True])
 def test_a_submodule_of_an_export_has_the_bound_of_the_submodule(dynamo, tmp_path):
     torch.manual_seed(0)
     module, path = Residual().eval(), tmp_path / "model.onnx"

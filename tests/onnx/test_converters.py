@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import random
 import re
 from pathlib import Path
@@ -19,8 +18,9 @@ from lipcheck.formats.onnx.operators import REVIEWED_OPSETS
 from lipcheck.formats.onnx.runtime import runner_for
 from lipcheck.formats.onnx.step import CONVERTERS
 from tests.onnx.building import assert_reads_like_runtime, model_of, node, save, weights
+from tests.seeds import seeds
 
-SEEDS = range(int(os.environ.get("LIPCHECK_SEEDS", 8)))
+SEEDS = seeds(4)
 IMAGE, CUBE = [1, 2, 4, 5], [2, 3, 4]
 STATISTICS = {"g": weights(2), "b": weights(2, seed=1), "m": weights(2, seed=2), "v": [0.5, 0.02]}
 PER_ENTRY = {name: np.abs(weights(2, 4, 5, seed=seed)) + 0.1 for seed, name in enumerate("gbmv")}
@@ -239,7 +239,6 @@ def random_resize(draw):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("make", [random_convolution, random_pool, random_resize])
-@pytest.mark.quick_every(3)
 def test_random_windows(make, seed, tmp_path):
     model, linear = make(random.Random(seed))
     assert_reads_like_runtime(model, tmp_path, linear=linear)
@@ -257,7 +256,6 @@ CELLS = [
 @pytest.mark.parametrize(
     ("cell", "direction"), list(itertools.product(CELLS, ["forward", "reverse", "bidirectional"]))
 )
-@pytest.mark.quick_every(3)
 def test_recurrent_cell(cell, direction, tmp_path):
     (op, gates, attributes), passes = cell, 1 + (direction == "bidirectional")
     attributes = {

@@ -66,7 +66,6 @@ EXPORTS = [
 
 
 @pytest.mark.parametrize(("kind", "dynamo", "opset"), EXPORTS)
-@pytest.mark.quick_every(3)
 def test_an_export_matches_its_module(kind, dynamo, opset, tmp_path):
     torch.manual_seed(0)
     module, x, path = kind().eval(), torch.randn(SHAPES[kind]), tmp_path / "model.onnx"

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.seeds import seeds
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the memory cap is Linux's")
 
 
@@ -31,9 +33,8 @@ def test_a_bomb_is_refused_by_a_stated_limit():
         assert "limit" in refusal["message"] or "nested too deeply" in refusal["message"], refusal
 
 
-@pytest.mark.parametrize("count", [60, pytest.param(3000, marks=pytest.mark.slow)])
-@pytest.mark.slow
-def test_a_mutant_is_refused_or_soundly_bounded(count):
+def test_a_mutant_is_refused_or_soundly_bounded():
+    count = len(seeds(60))
     mutants = results("mutants", str(count))
     passed = [mutant for mutant in mutants if mutant.get("passed")]
     assert len(mutants) == count and 0.1 * count < len(passed) < 0.9 * count

@@ -14,9 +14,9 @@ STORED = {"big": 1000 * EYE, "small": EYE, "kernel": 1000 * EYE[:, :, None], "la
     ("op", "shape", "stored", "axes", "keep"),
     [
         ("ReduceSum", [1, 1, 3], (4, 3), [-1], 0),
-        pytest.param("ReduceMean", [1, 3, 1], (3, 4), [1], 1, marks=pytest.mark.slow),
-        pytest.param("ReduceSum", [1, 4, 3], (4, 3), [2], 0, marks=pytest.mark.slow),
-        pytest.param("ReduceSum", [1, 4, 3], (4, 3), [1, 2], 0, marks=pytest.mark.slow),
+        ("ReduceMean", [1, 3, 1], (3, 4), [1], 1),
+        ("ReduceSum", [1, 4, 3], (4, 3), [2], 0),
+        ("ReduceSum", [1, 4, 3], (4, 3), [1, 2], 0),
         ("ReduceMean", [1, 2, 1, 3], (4, 3), [1, 3], 1),
     ],
 )

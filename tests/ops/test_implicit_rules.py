@@ -47,7 +47,6 @@ def steepest(layer, shape, samples=6, norm=2):
     return max(jacobian_norm(layer.double(), point, norm=norm) for point in points)
 
 
-@pytest.mark.slow
 def test_scalar_contraction_has_its_exact_constant():
     report = lipcheck.estimate(FixedPoint(Cell(linear([[0.5]]))), input_shape=(1, 1))
     assert [(layer.op, layer.kind) for layer in report.layers] == [("fixed_point", "implicit")]
@@ -65,7 +64,6 @@ def test_scalar_contraction_has_its_exact_constant():
     ],
     ids=["nilpotent", "no solution", "three solutions", "no constant"],
 )
-@pytest.mark.quick_every(4)
 def test_no_contraction_is_not_proved_well_posed(cell):
     model = nn.Sequential(nn.Linear(2, 2), FixedPoint(cell(), max_iter=30), nn.Linear(2, 2)).double()
     report = lipcheck.estimate(model)
@@ -96,7 +94,6 @@ def test_convolutional_fixed_point():
 
 @pytest.mark.parametrize("activation", ["relu", "tanh", "sigmoid", "elu", "identity"])
 @pytest.mark.parametrize("scale", [0.05, 0.5, 50])
-@pytest.mark.quick_every(3)
 def test_random_equilibria_stay_below_their_bound(activation, scale):
     layer = Equilibrium(3, 5, activation=activation).double()
     nn.init.normal_(layer.feedback, std=scale)
@@ -139,13 +136,11 @@ def test_equilibrium_counts_a_hook_on_its_input_layer():
         (lambda: Lambda(lambda z: z.flip(1)), 1.0, math.e),
     ],
 )
-@pytest.mark.quick_every(3)
 def test_flows_with_a_known_constant(f, t1, expected):
     assert expected <= upper(NeuralODE(f(), t1=t1), (1, 2)) <= expected * (1 + 1e-6)
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.quick_every(2)
 def test_random_flows_stay_below_their_bound(seed):
     torch.manual_seed(seed)
     branch = nn.Sequential(nn.Linear(2, 5), nn.Tanh(), nn.Linear(5, 2)).double()

@@ -12,6 +12,7 @@ from torch import nn
 import lipcheck
 from tests.models import Lambda
 from tests.random_models import ACTIVATIONS
+from tests.seeds import seeds
 
 WIDTH, POINTS = 4, 300
 
@@ -45,10 +46,7 @@ def random_region(rng, norm):
     ])  # fmt: skip
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(s, marks=pytest.mark.slow) for s in range(6, 60))]
-)
-@pytest.mark.quick_every(3)
+@pytest.mark.parametrize("seed", seeds(9))
 def test_both_ends_hold_under_any_options(seed, tmp_path):
     rng, norm = random.Random(seed), [2, 1, math.inf][seed % 3]
     torch.manual_seed(seed)

@@ -62,7 +62,6 @@ def test_normalize_rescales_one_part_and_keeps_the_rest(saved, tmp_path):
     assert new[0].weight == 7 and 1.99 < new[1][0].weight <= 2
 
 
-@pytest.mark.slow
 def test_a_part_at_every_size():
     model = nn.Sequential(nn.Conv1d(2, 1, 1, stride=2), nn.Conv1d(1, 1, 3, padding=1))
     nn.init.ones_(model[1].weight)

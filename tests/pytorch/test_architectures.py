@@ -44,7 +44,7 @@ def test_small_transformers(kind, options, shapes, attention):
 
     config = AutoConfig.for_model(kind, **TINY, **options)
     module = AutoModel.from_config(config, attn_implementation=attention)
-    model = lipcheck.load(module, input_shape=shapes)
+    model = lipcheck.load(module, input_shape=shapes, fix={"attention_mask": 1} if shapes[1:] else None)
     assert {"last_hidden_state", "pooler_output"} <= set(model.graph.names)
     report = lipcheck.estimate(model)
     assert_certified_with_every_layer(report, module)

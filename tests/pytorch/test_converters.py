@@ -115,7 +115,6 @@ def function(source):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(("shape", "source"), [(shape, each) for shape in LAYERS for each in LAYERS[shape]])
-@pytest.mark.quick_every(3)
 def test_layer(shape, source):
     assert_read_exactly(seeded(lambda: nn.Sequential(shaken(eval(f"nn.{source}")))), shape)
 
@@ -142,7 +141,6 @@ def resizes():
 
 
 @pytest.mark.parametrize(("shape", "options"), list(resizes()), ids=str)
-@pytest.mark.quick_every(3)
 def test_resize(shape, options):
     assert_read_exactly(Lambda(lambda x: F.interpolate(x, **options)), shape)
 
@@ -209,7 +207,6 @@ def test_every_projection_of_attention_is_a_layer(need_weights):
     ]  # fmt: skip
 
 
-@pytest.mark.slow
 def test_a_decomposed_program_is_read():
     with warnings.catch_warnings(action="ignore"):
         module = seeded(

@@ -118,7 +118,6 @@ def test_each_call_has_its_own_weights():
     assert network_of(Lambda(call, layer), ROW).upper == pytest.approx(50.1)
 
 
-@pytest.mark.slow
 def test_weights_that_are_edited_around_a_call_count_as_they_were_then():
     def call(x, layer):
         layer.f.inner.weight.data.mul_(16)
@@ -130,7 +129,6 @@ def test_weights_that_are_edited_around_a_call_count_as_they_were_then():
     assert network_of(Lambda(call, layer), ROW).upper == pytest.approx(32)
 
 
-@pytest.mark.slow
 def test_a_layer_inside_another_is_bounded():
     inner = ConvexQP(torch.eye(2) / 5)
     layer = FixedPoint(Cell(lambda f, z, x: z / 2 + f.inner(x), inner))
@@ -146,7 +144,6 @@ def test_a_sibling_that_f_reaches_through_a_closure_is_bounded():
     assert network_of(Lambda(lambda x, layer, _: layer(x), layer, sibling), ROW).upper == pytest.approx(2)
 
 
-@pytest.mark.slow
 def test_f_stays_in_the_mode_that_the_model_chose():
     class KeepsTraining(nn.Sequential):
         def train(self, mode=True):
@@ -218,8 +215,6 @@ def test_a_duration_may_be_a_parameter():
 
 
 @pytest.mark.parametrize("place", [0, 1, -1])
-@pytest.mark.quick_every(3)
-@pytest.mark.slow
 def test_features_that_a_hook_collects_inside_f_are_no_constants(place):
     features = []
 

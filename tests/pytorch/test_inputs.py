@@ -125,7 +125,6 @@ def test_rows_that_stay_apart_are_samples(fn):
     assert lipcheck.load(nn.Sequential(linear_of(torch.eye(2)), Lambda(fn))).graph.inputs[0].shape == (1, 2)
 
 
-@pytest.mark.slow
 def test_a_dynamic_first_axis_that_mixes_is_no_batch():
     model, free = (
         nn.Sequential(linear_of([[1]]), Lambda(lambda h: h.cumsum(0))),

@@ -17,7 +17,6 @@ CONSTANTS = {
 
 
 @pytest.mark.parametrize(("source", "truth"), CONSTANTS.items())
-@pytest.mark.quick_every(3)
 def test_the_bound_is_the_layers_constant(source, truth):
     network = network_of(nn.Sequential(eval(f"nn.{source}")), (1, 4, 4, 4))
     assert network.upper == pytest.approx(truth, rel=3e-6)

@@ -89,7 +89,6 @@ def test_programs_give_the_same_graph_with_layers_named_from_their_weights(how):
     assert graph.nodes[0].op.geometry.padding_mode == "reflect"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "shape"),
     [

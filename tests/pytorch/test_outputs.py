@@ -179,7 +179,6 @@ def test_nearest_upsampling_copies_what_torch_copies(shape, factor, dtype, layou
     assert graph_of(model, shape).run(x.double())[0].equal(model(x).double())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
 @pytest.mark.parametrize("antialias", [False, True])
 def test_smooth_resizing_by_a_factor_that_keeps_one_size(mode, antialias):

@@ -52,7 +52,6 @@ def as_half(model, kind=onnx.TensorProto.FLOAT16):
 
 @pytest.mark.parametrize("dtype", ["f4", "f2"])
 @pytest.mark.parametrize("name", ["mlp", "cnn"])
-@pytest.mark.quick_every(3)
 def test_onnx_samples_pass_the_gate_and_keep_their_predictions(name, dtype, samples, folder):
     model = onnx.load(samples / f"{name}.onnx")
     onnx.save(as_half(model) if dtype == "f2" else model, "a.onnx")
@@ -74,7 +73,6 @@ def test_onnx_samples_in_bfloat16(name, samples, folder):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("whole", [pytest.param(True, marks=pytest.mark.slow), False])
 @pytest.mark.parametrize("name", ["mlp", "cnn"])
-@pytest.mark.quick_every(4)
 def test_torch_samples_pass_the_gate_and_keep_their_predictions(name, whole, dtype, samples, folder):
     old, new = (getattr(architectures, name)().eval().to(dtype) for _ in range(2))
     old.load_state_dict(torch.load(samples / f"{name}_state.pt"))
@@ -230,7 +228,6 @@ def test_a_model_that_meets_the_target_is_not_rewritten_in_place(folder):
         ["--input-range", "0,1"],
     ],
 )
-@pytest.mark.quick_every(3)
 def test_the_gate_passes_under_the_same_options(flags, folder, capsys):
     assert run(["normalize", "mlp.onnx", "--target", "2", "--format", "json", *flags]) == 0
     assert json.loads(capsys.readouterr().out)["after"]["network"]["upper"] > 1.97

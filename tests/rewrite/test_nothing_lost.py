@@ -132,7 +132,6 @@ def test_the_disk_is_whole_at_every_step_where_a_kill_could_land(write):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
-@pytest.mark.quick_every(3)
 def test_ctrl_c_or_a_full_disk_at_any_step_changes_all_or_nothing(write, error):
     for last in count():
         steps = count()

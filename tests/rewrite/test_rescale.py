@@ -134,7 +134,6 @@ IMAGE_MODELS = {
 
 
 @pytest.mark.parametrize("name", [*VECTOR_MODELS, *IMAGE_MODELS])
-@pytest.mark.quick_every(3)
 def test_the_function_becomes_a_multiple_of_itself_and_lands_near_the_target(name):
     model = (VECTOR_MODELS | IMAGE_MODELS)[name]()
     result = assert_scaled(model, VECTOR if name in VECTOR_MODELS else IMAGE, target=0.2)
@@ -164,7 +163,6 @@ def test_tight_shrinks_less():
 
 
 @pytest.mark.parametrize("options", [{"norm": 1}, {"norm": "inf"}, {"input_range": (0, 0.1)}])
-@pytest.mark.quick_every(3)
 def test_other_norms_and_ranges(options):
     result = assert_scaled(VECTOR_MODELS["residual"](), VECTOR, **options)
     assert result.after.network.upper > 0.98

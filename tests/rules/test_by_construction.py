@@ -1,5 +1,6 @@
 """Each construction is proved at 1, and none that is flawed gets a bound below a slope that it has."""
 
+import itertools
 import math
 from functools import partial
 
@@ -10,9 +11,9 @@ import lipcheck
 from lipcheck.ops.decisions import Seam
 from tests.graphs import report_of
 from tests.rules.layers import LAYERS, Model
+from tests.seeds import seeds
 
 NORMS = [2, math.inf, 1]
-NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name == "sorting_network")) for name in LAYERS]
 
 
 def made(name, flaw, seed, depth=1):
@@ -61,7 +62,7 @@ def steepest_by_iteration(linear, shape):
     return image.norm().item()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", LAYERS)
 def test_a_construction_is_proved_at_one_at_any_depth(name):
     shape, model = made(name, 0.0, seed=0, depth=2)
     # The Fourier bound of a zero-padded kernel is the only one with slack.
@@ -69,22 +70,12 @@ def test_a_construction_is_proved_at_one_at_any_depth(name):
     assert steepest(model, shape, 2, 2) * (1 - 1e-6) <= upper_of(model, shape) <= limit
 
 
-def check_flaw(name, flaw, seed, norms, points):
-    shape, model = made(name, flaw, seed)
-    for norm in norms:
-        assert steepest(model, shape, norm, points) * (1 - 1e-6) <= upper_of(model, shape, norm=norm)
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_no_slope_of_a_flawed_construction_is_above_its_bound(name):
-    check_flaw(name, 0.2, 1, [2], 12)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
-def test_flaws_of_every_size_in_every_norm(name):
-    for seed, flaw in enumerate([0.0, 1e-5, 1e-3, 0.03, 0.1, 0.6]):
-        check_flaw(name, flaw, seed, NORMS if flaw == 0.1 else [2], 100)
+def test_no_slope_of_a_flawed_construction_is_above_its_bound(name):
+    flaws = itertools.cycle([(1e-3, 2), (0.2, 2), (0.1, 1), (0.1, math.inf), (1e-5, 2), (0.6, 2)])
+    for seed, (flaw, norm) in zip(seeds(4), flaws, strict=False):
+        shape, model = made(name, flaw, seed)
+        assert steepest(model, shape, norm, 12) * (1 - 1e-6) <= upper_of(model, shape, norm=norm)
 
 
 @pytest.mark.parametrize("name", ["leaky switch", "two masks", "floor by mask", "shifted ramp", "huber"])

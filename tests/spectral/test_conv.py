@@ -78,7 +78,6 @@ def test_random_small_maps_are_exact(first):
 
 
 @pytest.mark.parametrize("first", range(0, 240, 60))
-@pytest.mark.quick_every(3)
 def test_random_maps_are_enclosed_by_frequency(by_frequency, first):
     for case in map(random_case, range(first, first + 60)):
         assert_encloses(conv_norm(*case), true_norm(*case))
