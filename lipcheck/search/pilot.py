@@ -26,7 +26,8 @@ _QUICK_SHARE, _RANGES_SHARE, _LINEAR_SHARE = 0.25, 0.3, 0.25
 
 @propose.register
 def _method(question: Method, proposer: Proposer, path: str) -> Answer:
-    return {"omitted": torch.tensor(1)} if proposer.is_late else {}
+    is_needless = path == "methods/linear" and proposer.is_close  # The others cost little.
+    return {"omitted": torch.tensor(1)} if proposer.is_late or is_needless else {}
 
 
 @propose.register

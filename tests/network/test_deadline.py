@@ -134,3 +134,12 @@ def test_gains_of_many_outputs_are_observed_by_columns():
     model = nn.Sequential(nn.Linear(2, 100), nn.Tanh())
     gains = lipcheck.estimate(model, gains=True).gains
     torch.testing.assert_close(torch.tensor(gains.lower), model[0].weight.abs(), rtol=1e-2, atol=0)
+
+
+@pytest.mark.parametrize("norm", [1, "inf"])
+def test_linear_bounds_are_not_sought_once_the_ends_meet(norm, monkeypatch, tmp_path):
+    monkeypatch.setattr("lipcheck.proof.replay.jacobian_bound", lambda *_: pytest.fail("It was sought."))
+    options = {"input_shape": (1, 1, 6, 6), "input_range": (0, 1), "norm": norm}
+    options["certificate"] = tmp_path / "c.npz"
+    assert 1 <= lipcheck.estimate(nn.AvgPool2d(2, 1), **options).network.upper < 1.0001
+    assert lipcheck.verify(nn.AvgPool2d(2, 1), **options)
