@@ -59,6 +59,7 @@ def test_a_model_s_own_entry_in_a_config_goes_with_its_new_file(cli, save_chain)
     assert Path("m.pt").read_bytes() == original
 
 
+@pytest.mark.slow
 def test_a_closer_proof_is_tried_before_the_model_is_changed(cli, save_chain):
     torch.manual_seed(0)
     torch.save(nn.Sequential(*[each for _ in range(4) for each in (nn.Linear(8, 8), nn.ReLU())]), "m.pt")

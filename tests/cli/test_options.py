@@ -132,6 +132,7 @@ def test_help_is_grouped_by_purpose(cli):
     assert "--max-module" in sections["Options"] and "--within R" in sections["Over which inputs"]
 
 
+@pytest.mark.slow
 def test_normalize_reports_the_slope_that_is_left():
     """The second layer is steep only in a unit that is almost never on, which a bound cannot know."""
     model = nn.Sequential(nn.Linear(1, 2), nn.ReLU(), nn.Linear(2, 1))

@@ -42,6 +42,7 @@ def test_the_other_commands_take_the_result(model, cli):
     assert cli("check one.pt --max-bound 1")[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["text", "markdown", "html", "junit"])
 def test_a_dry_run_reports_in_every_format(format, cli):
     before = files()

@@ -70,6 +70,7 @@ def test_a_layer_whose_output_is_read_twice_is_no_candidate():
         lipcheck.implicit(Forked(), layer="fc1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_every_activation_keeps_its_function_and_unrolls(activation, tmp_path):
     original = chain(activation)
@@ -133,6 +134,7 @@ def test_an_equilibrium_that_runs_twice_unrolls_twice(tmp_path):
     assert all(parameter.grad.any() for parameter in result.module.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
 def test_the_dtype_is_kept(dtype, tmp_path):
     original = chain().to(dtype)
@@ -148,6 +150,7 @@ def test_a_custom_class_is_stored_without_its_code(custom):
     assert {each.name for each in lipcheck.estimate(path).layers} >= {"fc1", "fc2", "head"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["arch", "pickle", "torchscript"])
 def test_every_way_to_a_custom_class(route, tmp_path):
     original, path = seeded(Custom), tmp_path / "m.pt"

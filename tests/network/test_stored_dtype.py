@@ -183,6 +183,7 @@ def test_a_file_of_matrices_runs_in_their_dtype(tmp_path):
     assert any("float16" in each for each in result.assumptions)
 
 
+@pytest.mark.slow
 def test_a_deep_network_loses_little_to_float32():
     model, x = random_mlp(8, *[32] * 14, 3), torch.randn(2, 8, generator=torch.manual_seed(0))
     for layer in model[::2]:

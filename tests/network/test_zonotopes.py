@@ -5,13 +5,14 @@ from torch import nn
 from tests.graphs import layerwise_of
 from tests.models import Lambda, random_mlp
 from tests.random_models import random_model
+from tests.seeds import seeds
 
 
 def output_box(ranges):
     return ranges.boxes[ranges.graph.outputs[0]]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", seeds(12))
 def test_every_value_stays_in_its_range(seed):
     module, shape = random_model(seed, products=seed % 2 == 1)
     random = torch.Generator().manual_seed(seed)

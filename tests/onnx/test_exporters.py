@@ -89,8 +89,10 @@ def test_an_export_matches_its_module(kind, dynamo, opset, tmp_path):
     )
     assert ours.network.status == "certified" and not ours.assumptions
     assert theirs.network.lower <= ours.network.upper <= 1.5 * theirs.network.upper
-    linear = [{layer.name for layer in report.layers if layer.kind == "linear"} for report in (ours, theirs)]
-    assert linear[0] == linear[1]
+    linear = [[layer for layer in report.layers if layer.kind == "linear"] for report in (ours, theirs)]
+    names = [{layer.name for layer in layers if not layer.inside} for layers in linear]
+    inner = [sorted(layer.upper for layer in layers if layer.inside) for layers in linear]
+    assert names[0] == names[1] and inner[0] == pytest.approx(inner[1], rel=1e-3)
 
 
 @pytest.mark.slow

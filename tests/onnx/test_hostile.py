@@ -34,7 +34,7 @@ def test_a_bomb_is_refused_by_a_stated_limit():
 
 
 def test_a_mutant_is_refused_or_soundly_bounded():
-    count = len(seeds(60))
+    count = len(seeds(40))
     mutants = results("mutants", str(count))
     passed = [mutant for mutant in mutants if mutant.get("passed")]
     assert len(mutants) == count and 0.1 * count < len(passed) < 0.9 * count

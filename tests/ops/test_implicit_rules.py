@@ -49,7 +49,9 @@ def steepest(layer, shape, samples=6, norm=2):
 
 def test_scalar_contraction_has_its_exact_constant():
     report = lipcheck.estimate(FixedPoint(Cell(linear([[0.5]]))), input_shape=(1, 1))
-    assert [(layer.op, layer.kind) for layer in report.layers] == [("fixed_point", "implicit")]
+    assert [(layer.op, layer.kind) for layer in report.layers if not layer.inside] == [
+        ("fixed_point", "implicit")
+    ]
     assert 1.9 < report.network.lower <= 2 <= report.network.upper < 2 + 1e-9
     assert any("exact solution" in each for each in report.assumptions)
 

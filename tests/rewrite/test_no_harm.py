@@ -39,6 +39,7 @@ def test_what_check_proves_is_left_alone(command, make, target, options, needs_t
     assert result.to_dict()["needs_tight"] is needs_tight
 
 
+@pytest.mark.slow
 @REMEDIES
 def test_what_tuning_proves_everywhere_is_left_alone(command):
     torch.manual_seed(0)
@@ -53,6 +54,7 @@ def test_a_large_layer_is_no_reason_to_change_a_network_that_passes():
     assert are_equal(lipcheck.normalize(model, target=1).module, model)
 
 
+@pytest.mark.slow
 def test_a_loose_bound_on_a_region_does_not_decide_the_factor():
     result = lipcheck.normalize(cancelling(), target=0.5, **BOX)
     assert 0.45 < result.alpha <= 0.5 and result.needs_tight

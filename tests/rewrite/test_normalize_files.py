@@ -62,6 +62,7 @@ def test_onnx_samples_pass_the_gate_and_keep_their_predictions(name, dtype, samp
     assert onnx.load("a.normalized.onnx").graph.node == model.graph.node
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mlp", "cnn"])
 def test_onnx_samples_in_bfloat16(name, samples, folder):
     onnx.save(as_half(onnx.load(samples / f"{name}.onnx"), onnx.TensorProto.BFLOAT16), "a.onnx")
@@ -70,6 +71,7 @@ def test_onnx_samples_in_bfloat16(name, samples, folder):
     assert result.drift.agreement == 1 and result.drift.error == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("whole", [pytest.param(True, marks=pytest.mark.slow), False])
 @pytest.mark.parametrize("name", ["mlp", "cnn"])
@@ -201,7 +203,7 @@ def test_shards_are_rescaled_and_embeddings_are_not(given, folder):
     for file in set(files.values()):
         save_file({name: tensors[name] for name in names if files[name] == file}, folder / "hub" / file)
     (folder / "hub/model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    output = lipcheck.normalize(given, target=1, per_layer=True, norm="inf").output
+    output = lipcheck.normalize(given, target=1, per_layer=True, norm="inf", table="embed_tokens").output
     index = output / "model.safetensors.index.json" if output.is_dir() else output
     assert str(output) in ("hub.normalized", "hub/model.normalized.safetensors.index.json")
     files = json.loads(index.read_text())["weight_map"]
@@ -219,6 +221,7 @@ def test_a_model_that_meets_the_target_is_not_rewritten_in_place(folder):
     assert (folder / "mlp.pt").stat().st_ino == before.st_ino
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [

@@ -149,12 +149,14 @@ def test_a_relu_chain_ends_with_equal_layers_at_or_below_one():
     assert spectral_norms(again.module) == spectral_norms(result.module)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"target": 1, "exact": True}, {"target": 0.9}, {"target": 1.1}])
 def test_a_chain_lands_on_the_target_where_its_layers_need_not_meet_one(options):
     model = nn.Sequential(*(step for _ in range(4) for step in (dense(), nn.ReLU())))
     assert assert_scaled(model, VECTOR, **options).after.network.upper > 0.99 * options["target"]
 
 
+@pytest.mark.slow
 def test_tight_shrinks_less():
     model = nn.Sequential(dense(), nn.ReLU(), dense())
     result = lipcheck.normalize(model, target=1, tight=True)
@@ -162,12 +164,14 @@ def test_tight_shrinks_less():
     assert result.alpha > lipcheck.normalize(model, target=1).alpha
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"norm": 1}, {"norm": "inf"}, {"input_range": (0, 0.1)}])
 def test_other_norms_and_ranges(options):
     result = assert_scaled(VECTOR_MODELS["residual"](), VECTOR, **options)
     assert result.after.network.upper > 0.98
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("squash", [nn.Softmax(1), nn.LogSoftmax(1), nn.Sigmoid(), nn.Tanh()])
 def test_the_logits_of_a_final_squashing_are_scaled(squash):
     model, x = nn.Sequential(dense(), nn.Tanh(), dense(), squash, nn.Flatten()), torch.randn(99, 4).double()
@@ -178,6 +182,7 @@ def test_the_logits_of_a_final_squashing_are_scaled(squash):
     assert result.drift.agreement > 0.95  # Where the original saturates, its own ties are broken.
 
 
+@pytest.mark.slow
 def test_a_saturated_sigmoid_on_a_range_gets_steeper_before_it_gets_flatter():
     model = nn.Sequential(linear_of([[100.0]], [3.0]), nn.Sigmoid())
     result = lipcheck.normalize(model, target=1, input_range=(0, 1), tight=True)

@@ -139,6 +139,7 @@ def test_decisions_are_kept_only_for_class_labels(softmax, labels, keep):
     assert lipcheck.finetune(model, target=1000, data=(x, y)).keep == keep
 
 
+@pytest.mark.slow
 def test_training_does_not_fall_far_below_its_target():
     model, x = two_way(), inputs(2)
     result = lipcheck.finetune(model, target=40, data=x, steps=150)
