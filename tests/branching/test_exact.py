@@ -94,7 +94,6 @@ def test_a_smooth_network_closes_on_its_steepest_point():
     assert steepest <= grown(problem_of(model, (1, 1), (-3, 3)), gap=1e-3)[0] <= 1.0011 * steepest
 
 
-@pytest.mark.slow
 def test_splitting_neurons_improves_on_lipsdp(monkeypatch):
     monkeypatch.setattr("lipcheck.search.branching.growth.WORK", 1e9)
     model = random_mlp(40, 16, 16, 3)

@@ -39,7 +39,6 @@ def test_the_reported_drift_is_that_of_the_file_on_the_holdout(tmp_path):
     assert result.drift.accuracy_after == pytest.approx((new.argmax(1) == y).float().mean().item())
 
 
-@pytest.mark.slow
 def test_a_limit_is_proved_for_the_stored_layer_and_the_fit_wins_back_accuracy(tmp_path):
     options = {"layer": "fc1", "limit": 0.5, "data": DATA, "output": tmp_path / "new.pt"}
     brief, result = (lipcheck.implicit(seeded(Custom), steps=steps, **options) for steps in (1, 60))

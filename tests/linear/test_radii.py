@@ -94,7 +94,6 @@ def test_radii_are_sought_on_both_sides_of_the_one_asked(samples, digits, radius
     assert np.median(result.radii) > 0.65 * np.median(result.attack_radii)
 
 
-@pytest.mark.slow
 def test_splitting_decides_a_sample_that_linear_bounds_leave_open(samples, digits):
     options = {"data": (digits[0][:2], digits[1][:2]), "radius": 0.05, "norm": "inf"}
     default, tight = (lipcheck.certify(samples / "mlp.onnx", tight=each, **options) for each in (False, True))

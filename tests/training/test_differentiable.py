@@ -21,7 +21,7 @@ def tuned(bound, steps):
     return bound().item()
 
 
-@pytest.mark.parametrize("norm", [2, *(pytest.param(each, marks=pytest.mark.slow) for each in ("inf", 1))])
+@pytest.mark.parametrize("norm", [2, "inf", 1])
 @pytest.mark.parametrize("maker", ZOO)
 def test_it_is_above_real_slopes_and_reaches_every_weight(maker, norm):
     model, shape = made(maker)
