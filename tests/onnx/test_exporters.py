@@ -100,7 +100,7 @@ def test_a_published_token_model():
     from huggingface_hub import hf_hub_download
 
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    report = lipcheck.estimate(path, input_shape={"input_ids": (1, 8)})
+    report = lipcheck.estimate(path, input_shape={"input_ids": (1, 8)}, fix={"attention_mask": 1})
     layers = [layer for layer in report.layers if layer.kind == "linear"]
     assert len(layers) == 36 and all(0 < layer.lower <= layer.upper < 100 for layer in layers)
     assert layers[0].name.startswith("encoder.layer.0.attention.self.")
