@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 
 # One thread for each worker: the tests' tensors are too small to gain from more.
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m slow

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,6 +6,11 @@ import pytest
 
 # Tests import onnxruntime as an oracle, and its wheel would otherwise report usage over the network.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+
+def pytest_collection_finish():
+    """Each full collection would otherwise walk all that torch and the tests have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
