@@ -164,7 +164,7 @@ def _owner(entry: Footprint, run: Footprint) -> str:
 def _less_what_is_renewed(entry: Footprint, run: Footprint, name: str) -> Footprint:
     """A model may be replaced in place, and get a new baseline or certificate of its own."""
     subject = run.writes.get("output", run.model) if name == "certificate" else run.model
-    if entry.model and not (subject and _is_same(entry.model, subject)):
+    if entry.model and not (subject and is_same_path(entry.model, subject)):
         return entry
     model = None if name == "output" and run.in_place else entry.model
     return Footprint(entry.command, model, {**entry.options, name: None})
@@ -196,7 +196,7 @@ def _require_same_kind(path: Path, name: str, command: str) -> None:
         raise UsageError(f"{path} holds something else than an earlier {_RESULTS[name]}, {_LOST}.")
 
 
-def _is_same(one: Path, other: Path) -> bool:
+def is_same_path(one: Path | str, other: Path | str) -> bool:
     return os.path.realpath(one) == os.path.realpath(other)
 
 

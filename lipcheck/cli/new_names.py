@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lipcheck.api.footprint import unused
+from lipcheck.api.footprint import is_same_path, unused
 from lipcheck.config import Job, entries_of
 from lipcheck.errors import LipcheckError
 
@@ -30,11 +30,11 @@ class NewNames:
 
 def is_another_model_s(job: Job, option: str, made_from: str | None = None) -> bool:
     """A config tells whose the option's file is. Failing that, it is of the model that it was made from."""
-    path = os.path.realpath(job.options[option])
-    claims = (entry for entry in _entries(job) if option in entry and os.path.realpath(entry[option]) == path)
+    path = job.options[option]
+    claims = (entry for entry in _entries(job) if option in entry and is_same_path(entry[option], path))
     owners = [entry["model"] for entry in claims if "model" in entry]
     owners = owners or [made_from] * bool(made_from and os.path.lexists(made_from))
-    return any(os.path.realpath(owner) != os.path.realpath(job.model) for owner in owners)
+    return any(not is_same_path(owner, job.model) for owner in owners)
 
 
 def _entries(job: Job) -> Iterator[Mapping[str, Any]]:

@@ -18,8 +18,8 @@ from lipcheck.formats.checkpoint.loaders import (
     weights_in,
 )
 from lipcheck.formats.checkpoint.shards import Shards, is_within, joint_hash, open_file
-from lipcheck.formats.checkpoint.store import Edits, StateDict, Store, some
-from lipcheck.formats.checkpoint.twins import Matches, Original, carried_over, has_trace, is_matrix, traces_of
+from lipcheck.formats.checkpoint.store import Edits, StateDict, Store, is_matrix, some
+from lipcheck.formats.checkpoint.twins import Matches, Original, carried_over, has_trace, traces_of
 from lipcheck.formats.detect import detect
 from lipcheck.formats.model import Change
 

@@ -9,7 +9,7 @@ import torch
 from lipcheck.errors import ModelError, SettingError
 from lipcheck.formats.checkpoint.accounting import ADAPTER
 from lipcheck.formats.checkpoint.naming import MATRIX, leaf_of, long_axes, without_wrappers
-from lipcheck.formats.checkpoint.store import StateDict, Stored, some
+from lipcheck.formats.checkpoint.store import StateDict, Stored, is_matrix, some
 from lipcheck.graph import Shape
 from lipcheck.ops.assembly import MOST_NODES
 
@@ -126,14 +126,14 @@ def rival_of(model: StateDict, groups: Mapping[str, StateDict]) -> str | None:
 def _rival_by_shapes(model: StateDict, groups: Mapping[str, StateDict]) -> str | None:
     """A part of the file with all the model's matrices, or with some of them and no others."""
     own: dict[Shape, list[Stored]] = defaultdict(list)
-    for stored in {each.address: each for each in model.values() if _is_matrix(each)}.values():
+    for stored in {each.address: each for each in model.values() if is_matrix(each)}.values():
         own[stored.shape].append(stored)
     loaded = {stored.address for stored in model.values()}
     named = [(f"{full_name(place, key)}.", stored) for place, key, stored in model_tensors(groups)]
     around = {prefix for name, stored in named if stored.address in loaded for prefix, _ in splits(name)}
     parts: dict[str, list[Stored]] = defaultdict(list)
     for name, stored in named:
-        if stored.address not in loaded and _is_matrix(stored):
+        if stored.address not in loaded and is_matrix(stored):
             parts[next((prefix for prefix, _ in splits(name) if prefix not in around), name)].append(stored)
     for name, matrices in parts.items():
         spare = Counter(stored.shape for stored in matrices)
@@ -142,10 +142,6 @@ def _rival_by_shapes(model: StateDict, groups: Mapping[str, StateDict]) -> str |
         if fits and any(not any(_are_equal(one, other) for other in own[one.shape]) for one in shared):
             return name.removesuffix(".")
     return None
-
-
-def _is_matrix(stored: Stored) -> bool:
-    return len(stored.shape) > 1 and stored.dtype.is_floating_point
 
 
 def _are_equal(one: Stored, other: Stored) -> bool:

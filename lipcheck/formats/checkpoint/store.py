@@ -55,6 +55,10 @@ class Store(Protocol):
     def write(self, edits: Edits, destination: Path) -> None: ...
 
 
+def is_matrix(stored: Stored) -> bool:
+    return len(stored.shape) > 1 and stored.dtype.is_floating_point
+
+
 def some(keys: Sequence[str]) -> str:
     """The first few names, for a message."""
     return ", ".join(keys[:3]) + f" and {len(keys) - 3} more" * (len(keys) > 3)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lipcheck.errors import ModelError
 from lipcheck.formats.checkpoint.scaling import agree
-from lipcheck.formats.checkpoint.store import Edits, StateDict, Store, Stored
+from lipcheck.formats.checkpoint.store import Edits, StateDict, Store, Stored, is_matrix
 from lipcheck.formats.detect import require_modest
 from lipcheck.formats.model import Change
 
@@ -21,10 +21,6 @@ _SAMPLED_ENTRIES, _LEAST_BYTES, _CHUNK_BYTES = 32, 8, 2**22
 
 Matches = Mapping[Stored, Sequence[Stored]]
 """For tensors of another file, those of the model that have the same entries."""
-
-
-def is_matrix(stored: Stored) -> bool:
-    return len(stored.shape) > 1 and stored.dtype.is_floating_point
 
 
 class Original:

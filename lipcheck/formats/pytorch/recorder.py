@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from lipcheck.formats.pytorch.constants import HELD, Constants
 from lipcheck.formats.pytorch.converters import converter_for
+from lipcheck.formats.pytorch.dispatch import EagerDispatchMode
 from lipcheck.formats.pytorch.exits import LEAVES_TORCH, Exits, unwatched
 from lipcheck.formats.pytorch.folded import Folded, folded_call
 from lipcheck.formats.pytorch.memory import Memory
@@ -55,7 +56,7 @@ class WantsTokens(Exception):
         self.place = place
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(EagerDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
@@ -77,11 +78,6 @@ class Recorder(TorchDispatchMode):
         """The stored tensors whose values reached Python."""
         self.folded: list[Folded] = []
         """The calls of layers on constants, as a held input is one."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Skipping it would import it, which takes seconds."""
-        return False
 
     @staticmethod
     def innermost() -> Recorder:

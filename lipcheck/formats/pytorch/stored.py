@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lipcheck.errors import ModelError
 from lipcheck.formats.checkpoint.accounting import may_be_layer, obstacles
 from lipcheck.formats.checkpoint.layouts import Effective
 from lipcheck.formats.checkpoint.tables import declared_tables
 from lipcheck.formats.pytorch.constants import plain
+from lipcheck.formats.pytorch.dispatch import EagerDispatchMode
 from lipcheck.formats.pytorch.schemas import schema_of
 from lipcheck.formats.pytorch.scopes import hooked_weights, joined, layer_name
 from lipcheck.formats.pytorch.tape import tensors_in
@@ -115,18 +115,13 @@ def _is_plain(module: nn.Module) -> bool:
     return home is not nn.Module and home.__module__.startswith(_KNOWN_CODE)
 
 
-class _Uses(TorchDispatchMode):
+class _Uses(EagerDispatchMode):
     """Notes the operators that compute with a weight."""
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.forms = [weight.flatten(), weight.transpose(0, 1).flatten()]
         self.seen: set[str] = set()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Skipping it would import it, which takes seconds."""
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, tensors = schema_of(func).name, tensors_in([args, kwargs])
