@@ -107,7 +107,7 @@ def test_a_probability_that_intervals_cannot_prove_is_not_taken_for_a_logit(head
         certify_single(head)
 
 
-@pytest.mark.parametrize(("t1", "least"), [(1, 0.7), (15, 0)])
+@pytest.mark.parametrize(("t1", "least"), [(1, 0.7), (4, 0.6), (30, 0)])
 def test_an_integrators_error_is_no_margin(t1, least):
     """The flow scales its input by exp(-t1), so the boundary stays on the diagonal."""
     model = lipcheck.nn.NeuralODE(linear_of(-torch.eye(2)), t1=t1)
