@@ -1,10 +1,6 @@
 """Whole runs of `lipcheck estimate`, start-up included, and how they grow with depth and input size."""
 
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,30 +8,14 @@ import torch
 from torch import nn
 
 import lipcheck
-from benchmarks.harness import Row, print_table, timed
+from benchmarks.harness import Row, print_table, process, timed
 
-ROOT = Path(__file__).parent.parent
 ESTIMATE = ["-m", "lipcheck", "estimate", "--format", "json"]
 SVD_SCRIPT = """
 import sys, torch
 from benchmarks.layer_norms import svd_per_frequency
 print([svd_per_frequency(conv) for conv in torch.load(sys.argv[1], weights_only=False)])
 """
-# A child's peak memory starts at its parent's, so a parent that has imported nothing launches the runs.
-LAUNCHER = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6)
-"""
-
-
-def process(*arguments: str | os.PathLike[str]) -> tuple[float, float]:
-    """Seconds and peak gigabytes of one Python process."""
-    start = time.perf_counter()
-    peak = subprocess.check_output(
-        [sys.executable, "-S", "-c", LAUNCHER, sys.executable, *arguments], cwd=ROOT
-    )
-    return time.perf_counter() - start, float(peak)
 
 
 def small_model_row() -> Row:
