@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 import lipcheck
 from benchmarks.harness import Row, print_table, timed
-from lipcheck.api.certify import certifier_of
-from lipcheck.api.settings import Settings
 from lipcheck.graph import Graph
+from lipcheck.measurement.certifier import certifier_of
 from lipcheck.ops import Dense
+from lipcheck.options.settings import Settings
 from lipcheck.search.robustness.samples import Certifier
 
 SAMPLES = Path(__file__).parents[1] / "sample_models"

@@ -19,14 +19,11 @@ if TYPE_CHECKING:
     from lipcheck import nn
     from lipcheck.api.certify import certify
     from lipcheck.api.check import check
-    from lipcheck.api.conversion import Candidate, Conversion, NewLayer
     from lipcheck.api.differentiable import differentiable_bound
     from lipcheck.api.estimate import estimate
     from lipcheck.api.finetune import finetune
-    from lipcheck.api.finetuning import Finetuning
     from lipcheck.api.implicit import implicit
     from lipcheck.api.load import load
-    from lipcheck.api.normalization import Normalization
     from lipcheck.api.normalize import normalize
     from lipcheck.api.verify import verify
     from lipcheck.formats.model import Model
@@ -42,6 +39,9 @@ if TYPE_CHECKING:
         Report,
         Source,
     )
+    from lipcheck.results.conversion import Candidate, Conversion, NewLayer
+    from lipcheck.results.finetuning import Finetuning
+    from lipcheck.results.normalization import Normalization
     from lipcheck.rewrite.rescale import Drift
     from lipcheck.search.norms.power import PowerIteration, power_iteration
 
@@ -55,10 +55,10 @@ __all__ = [
 ]  # fmt: skip
 
 _HOMES = {
-    "api.conversion": ("Candidate", "Conversion", "NewLayer"),
+    "results.conversion": ("Candidate", "Conversion", "NewLayer"),
     "api.differentiable": ("differentiable_bound",),
-    "api.finetuning": ("Finetuning",),
-    "api.normalization": ("Normalization",),
+    "results.finetuning": ("Finetuning",),
+    "results.normalization": ("Normalization",),
     "formats.model": ("Model",),
     "report": (
         "Certification",

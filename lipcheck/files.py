@@ -16,6 +16,8 @@ from pathlib import Path
 from lipcheck import interrupts, opened
 from lipcheck.errors import UsageError
 
+File = str | os.PathLike[str]
+
 _DEVICE_FOLDERS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 

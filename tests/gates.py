@@ -1,9 +1,9 @@
 """`estimate` and `check` without the search for `lower`, which is most of their time on a small model."""
 
-from lipcheck.api.load import open_model
-from lipcheck.api.measure import measure
-from lipcheck.api.settings import Settings
 from lipcheck.gate import Limits, judge
+from lipcheck.measurement.measure import measure
+from lipcheck.measurement.models import open_model
+from lipcheck.options.settings import Settings
 from lipcheck.report import require_eval_mode
 
 

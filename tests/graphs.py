@@ -3,11 +3,11 @@
 import torch
 
 import lipcheck
-from lipcheck.api.measure import measure
-from lipcheck.api.settings import Settings
 from lipcheck.formats.model import Model
 from lipcheck.graph import Box, Const
+from lipcheck.measurement.measure import measure
 from lipcheck.ops import Builder
+from lipcheck.options.settings import Settings
 from lipcheck.proof.problem import Problem, Region
 from lipcheck.proof.replay import bound_layers
 from lipcheck.report import Source

@@ -9,16 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from lipcheck import deadline
-from lipcheck.api.decision import decide
-from lipcheck.api.destinations import File
-from lipcheck.api.load import ModelLike, open_model, open_parts
-from lipcheck.api.measure import CutShort, measure, require_writable
-from lipcheck.api.options import SearchOptions, takes
-from lipcheck.api.settings import Settings
 from lipcheck.errors import Interrupted, UsageError
-from lipcheck.files import write_text
+from lipcheck.files import File, write_text
 from lipcheck.formats.model import Model
 from lipcheck.gate import Limits, judge, judge_module
+from lipcheck.measurement.decision import decide
+from lipcheck.measurement.measure import CutShort, measure, require_writable
+from lipcheck.measurement.models import ModelLike, open_model, open_parts
+from lipcheck.options.keywords import SearchOptions, takes
+from lipcheck.options.settings import Settings
 from lipcheck.ranks import rank
 from lipcheck.report import Check, Report, require_eval_mode
 

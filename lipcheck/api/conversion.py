@@ -1,89 +1,57 @@
-"""The result of `implicit`."""
+"""Fills in the result of `implicit`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from torch import nn
 
-from lipcheck.report import SCHEMA, Report, Source, strict_json
-from lipcheck.rewrite.implicit import Replacement
-from lipcheck.rewrite.rescale import Drift
+from lipcheck.errors import RewriteError
+from lipcheck.formats.implicit.module import ImplicitModel
+from lipcheck.formats.model import Model
+from lipcheck.results.conversion import Candidate, Conversion, NewLayer
+from lipcheck.rewrite.implicit import (
+    Replacement,
+)
+from lipcheck.rewrite.implicit.distil import proved_gain
 
 
-@dataclass(frozen=True, kw_only=True)
-class Candidate:
-    """A linear layer of the original. It can be replaced unless it has an `obstacle`."""
-
-    name: str
-    in_features: int | None = None
-    out_features: int | None = None
-    activation: str | None = None
-    obstacle: str | None = None
+def listing_of(model: Model, found: Mapping[str, Replacement | str]) -> Conversion:
+    candidates = tuple(_candidate(name, each) for name, each in found.items())
+    return Conversion(model=model.source, candidates=candidates, notices=model.notices)
 
 
-@dataclass(frozen=True, kw_only=True)
-class NewLayer:
-    name: str
-    replaces: tuple[str, ...]
-    in_features: int
-    out_features: int
-    activation: str
-    upper: float
-    """The proved l2 constant of its exact solution."""
+def _candidate(name: str, found: Replacement | str) -> Candidate:
+    if isinstance(found, str):
+        return Candidate(name=name, obstacle=found)
+    outputs, inputs = found.op.weight.shape
+    return Candidate(name=name, in_features=inputs, out_features=outputs, activation=found.op.activation.name)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Conversion:
-    """What `implicit` did. A listing has only `candidates`. `before` and `after` hold no lower bounds."""
-
-    model: Source
-    candidates: tuple[Candidate, ...]
-    layers: tuple[NewLayer, ...] = ()
-    fitted_on: int = 0
-    """The number of samples in the fit, which are never those of `drift`. With 0, every new W is 0."""
-    iterations: Mapping[str, int] | None = None
-    """For an ONNX output, those of each implicit layer."""
-    parameters: tuple[int, int] | None = None
-    """Before and after."""
-    before: Report | None = None
-    after: Report | None = None
-    drift: Drift | None = None
-    """On the user's samples. None without any, or where the model cannot be run."""
-    output: Path | None = None
-    """None if nothing was written."""
-    notices: tuple[str, ...] = ()
-    module: nn.Module | None = field(default=None, repr=False)
-    """The new model, with solvers that run to their tolerance."""
-
-    def to_dict(self) -> dict[str, Any]:
-        """The result as strict JSON data. `before` and `after` have the form of `estimate`'s."""
-        plain = {name: getattr(self, name) for name in ("fitted_on", "iterations", "notices")}
-        parts = {
-            "model": asdict(self.model),
-            "candidates": [asdict(each) for each in self.candidates],
-            "layers": [asdict(each) for each in self.layers],
-            "output": self.output and str(self.output),
-            "parameters": self.parameters and dict(zip(("before", "after"), self.parameters, strict=True)),
-            "drift": self.drift and asdict(self.drift),
-            "before": self.before and self.before.to_dict(),
-            "after": self.after and self.after.to_dict(),
-        }
-        return strict_json({"schema": SCHEMA, **parts, **plain})
-
-
-def candidates_of(found: Mapping[str, Replacement | str]) -> tuple[Candidate, ...]:
-    return tuple(
-        Candidate(name=name, obstacle=each)
-        if isinstance(each, str)
-        else Candidate(
-            name=name,
-            in_features=each.op.weight.shape[1],
-            out_features=each.op.weight.shape[0],
-            activation=each.op.activation.name,
-        )
-        for name, each in found.items()
+def new_layer(replacement: Replacement, limit: float | None) -> NewLayer:
+    op = replacement.op
+    upper = proved_gain(op)
+    if limit is not None and not upper <= limit:
+        raise RewriteError(f"'{replacement.name}' cannot be held at {limit:g} in its dtype. Raise --limit.")
+    return NewLayer(
+        name=replacement.name,
+        replaces=tuple(replacement.layers),
+        in_features=op.weight.shape[1],
+        out_features=op.weight.shape[0],
+        activation=op.activation.name,
+        upper=upper,
     )
+
+
+def notices_on(
+    module: nn.Module, unfitted: bool, iterations: int | None, counts: Mapping[str, int] | None
+) -> Iterator[str]:
+    if unfitted:
+        yield (
+            "With W = 0 the new layers give the original's outputs, so the data was only compared on. "
+            "--collapse, or a --limit below a layer's bound, gives the fit something to do."
+        )
+    if iterations and counts is None:
+        yield "--iterations applies to an .onnx output only. This model solves to a tolerance."
+    if counts is None and isinstance(module, ImplicitModel):
+        yield "The result holds a graph, in which the implicit layers train and the other weights are fixed."

@@ -9,15 +9,15 @@ from typing import Unpack
 import torch
 from torch import Tensor, nn
 
-from lipcheck.api.load import open_model
-from lipcheck.api.options import Options, takes
-from lipcheck.api.problem import graph_of, problem_of
-from lipcheck.api.settings import Settings
 from lipcheck.errors import UsageError
 from lipcheck.formats import load_model
 from lipcheck.formats.checkpoint.scaling import scaled_module
 from lipcheck.formats.checkpoint.store import some
 from lipcheck.graph import Graph
+from lipcheck.measurement.models import open_model
+from lipcheck.measurement.problem import graph_of, problem_of
+from lipcheck.options.keywords import Options, takes
+from lipcheck.options.settings import Settings
 from lipcheck.training.bound import LogBound, followed_names
 from lipcheck.training.layout import Layout, Values, find_layout
 

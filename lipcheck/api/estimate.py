@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Unpack
 
-from lipcheck.api.destinations import File
-from lipcheck.api.load import ModelLike, open_model
-from lipcheck.api.measure import CutShort, measure, on_closing_the_gap, require_writable
-from lipcheck.api.options import SearchOptions, takes
-from lipcheck.api.settings import Settings
 from lipcheck.errors import Interrupted
+from lipcheck.files import File
+from lipcheck.measurement.measure import CutShort, measure, on_closing_the_gap, require_writable
+from lipcheck.measurement.models import ModelLike, open_model
+from lipcheck.options.keywords import SearchOptions, takes
+from lipcheck.options.settings import Settings
 from lipcheck.report import Report
 
 

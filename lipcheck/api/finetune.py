@@ -8,23 +8,24 @@ from typing import Any, Unpack
 import torch
 
 from lipcheck import deadline
-from lipcheck.api.data import read_arrays
-from lipcheck.api.destinations import File, destination_for
-from lipcheck.api.finetuning import Finetuning, Keep, Standing
-from lipcheck.api.load import ModelLike, open_model
-from lipcheck.api.measure import require_writable
-from lipcheck.api.options import SearchOptions, takes
-from lipcheck.api.problem import graph_of
-from lipcheck.api.remedy import bound_of, in_eval_mode
-from lipcheck.api.settings import Settings, positive
-from lipcheck.api.storage import notices_on_files, storage
-from lipcheck.api.training_run import Run
-from lipcheck.api.training_task import task_for
+from lipcheck.api.finetuning import finetuning_of
 from lipcheck.errors import ModelError, RewriteError, SettingError
+from lipcheck.files import File
 from lipcheck.formats.checkpoint.scaling import scaled_module
 from lipcheck.formats.model import Model
 from lipcheck.graph import Graph
+from lipcheck.measurement.measure import require_writable
+from lipcheck.measurement.models import ModelLike, open_for_samples
+from lipcheck.measurement.problem import graph_of
+from lipcheck.options.keywords import SearchOptions, takes
+from lipcheck.options.settings import Settings, positive
+from lipcheck.remedies.targets import bound_of, in_eval_mode
+from lipcheck.remedies.training.run import Run
+from lipcheck.remedies.training.task import task_for
 from lipcheck.report import Report, missing_flag
+from lipcheck.results.finetuning import Finetuning, Keep
+from lipcheck.storage.destinations import destination_for
+from lipcheck.storage.drafts import storage
 
 
 @takes(SearchOptions)
@@ -72,7 +73,7 @@ def finetune(
     goal, settings = _checked(target, steps, keep), replace(Settings.of(**options), tight=True)
     model, graph = _opened(module_or_path, settings, data)
     require_writable(model, certificate=certificate)
-    destination = destination_for(model, output, in_place, label="finetuned")
+    destination = destination_for("finetune", model, output, in_place)
     module = None if destination else model.to_module()
     asked = {"data": data, "holdout": holdout, "keep": keep, "radius": positive(radius, "radius")}
     task = None if data is None else task_for(model, settings, **asked)
@@ -88,32 +89,11 @@ def finetune(
             task = task or task_for(model, settings, **asked)
             run.train(task, goal, steps)
             task.require_varying(run.stored, in_place=in_place)
-        before = task.standing(model, original.report) if task else Standing(original.report)
-        report = run.measured.report
-        report = replace(report, model=replace(report.model, path=str(destination) if destination else None))
-        after = task.standing(run.stored, report) if task and run.values else replace(before, report=report)
-        error, agreement = task.compared(run.stored) if task else (0.0, None)
-        notices = [*model.notices, *(task.notices if task else ()), *run.notices]
-        notices += notices_on_files(model, place) if run.values else ()
+        result = finetuning_of(run, task, goal, original.report, destination)
         run.measured.save_certificate(certificate)
-    return Finetuning(
-        target=goal,
-        changed=bool(run.values),
-        needs_tight=run.measured.settings.tight,
-        before=before,
-        after=after,
-        error=error,
-        agreement=agreement,
-        keep=task.keep if task else None,
-        radius=task.radius if task else None,
-        held_out=len(task.held_out.x) if task else 0,
-        drawn=bool(task and task.is_drawn),
-        steps=run.stages[-1].step if run.stages else 0,
-        stages=tuple(run.stages),
-        slope=run.slope,
-        warning=run.warning,
+    return replace(
+        result,
         output=None if in_place and not run.values else destination,
-        notices=tuple(notices),
         module=None if module is None else scaled_module(module, run.values),
     )
 
@@ -129,14 +109,7 @@ def _checked(target: Any, steps: Any, keep: Any) -> float:
 
 
 def _opened(module_or_path: ModelLike, settings: Settings, data: Any) -> tuple[Model, Graph]:
-    """Where the model does not tell the shape of its input, the data does."""
-    model = open_model(module_or_path, settings)
-    unshaped = not settings.request.input_shapes and not isinstance(module_or_path, Model)
-    if model.graph is None and unshaped and data is not None:
-        shape = (1, *read_arrays(data, labels=False)[0].shape[1:])
-        request = replace(settings.request, input_shapes=((None, shape),))
-        model = open_model(module_or_path, replace(settings, request=request))
-    model = in_eval_mode(model)
+    model = in_eval_mode(open_for_samples(module_or_path, settings, data))
     if (graph := graph_of(model, settings)) is None:
         flag = missing_flag(bound_of(model, settings, tight=False).report)
         raise ModelError(f"The file holds only weights, and training needs the model. Give {flag}.")

@@ -1,81 +1,44 @@
-"""The result of `finetune`."""
+"""Fills in the result of `finetune`."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
 
-from torch import nn
-
-from lipcheck.report import SCHEMA, Network, Report, strict_json
-from lipcheck.training.fitting import Stage
-
-Keep = Literal["outputs", "decisions"]
+from lipcheck.remedies.training.run import Run
+from lipcheck.remedies.training.task import Task
+from lipcheck.report import Report
+from lipcheck.results.finetuning import Finetuning, Standing
+from lipcheck.storage.drafts import as_saved, notices_on_files
 
 
-@dataclass(frozen=True)
-class Standing:
-    """A model's proved bound, and with labels its figures on the held-out samples."""
-
-    report: Report
-    accuracy: float | None = None
-    certified_accuracy: float | None = None
-
-    @property
-    def network(self) -> Network:
-        return self.report.network
-
-    @property
-    def upper(self) -> float | None:
-        return self.network.upper
-
-    def to_dict(self) -> dict[str, Any]:
-        own = {"upper": self.upper, "accuracy": self.accuracy, "certified_accuracy": self.certified_accuracy}
-        return own | self.report.to_dict()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Finetuning:
-    """What `finetune` did, and what that cost on the held-out samples."""
-
-    target: float
-    changed: bool
-    """False if the target was met already, and every weight is as it was."""
-    needs_tight: bool
-    """Whether the proof took `tight`, which `check` then needs as well."""
-    before: Standing
-    after: Standing
-    error: float
-    """The root mean square change of the outputs, as a share of their spread about their means."""
-    agreement: float | None
-    """For a classifier, the share of predictions that are unchanged. None without the user's samples."""
-    keep: Keep | None
-    radius: float | None
-    """Of the certified accuracies."""
-    held_out: int
-    drawn: bool = False
-    """Whether the held-out points were drawn from the region, and are not the user's."""
-    steps: int
-    stages: tuple[Stage, ...]
-    """The course of training."""
-    slope: float | None
-    """The steepest slope that the original shows on the training samples."""
-    warning: str | None
-    """If that slope is above the target."""
-    output: Path | None
-    """None if nothing was written."""
-    notices: tuple[str, ...]
-    module: nn.Module | None = field(repr=False)
-    """The trained copy, if a module was given."""
-
-    def to_dict(self) -> dict[str, Any]:
-        """The result as strict JSON data. `before` and `after` extend the form of `estimate`'s."""
-        plain = {name: value for name, value in vars(self).items() if name != "module"}
-        parts = {
-            "before": self.before.to_dict(),
-            "after": self.after.to_dict(),
-            "stages": [asdict(stage) for stage in self.stages],
-            "output": self.output and str(self.output),
-        }
-        return strict_json({"schema": SCHEMA, **plain, **parts})
+def finetuning_of(
+    run: Run, task: Task | None, target: float, original: Report, destination: Path | None
+) -> Finetuning:
+    """Before the new model has its name. There is no task where there is neither data nor training."""
+    before = task.standing(run.model, original) if task else Standing(original)
+    report = as_saved(run.measured.report, destination)
+    after = task.standing(run.stored, report) if task and run.values else replace(before, report=report)
+    error, agreement = task.compared(run.stored) if task else (0.0, None)
+    notices = [*run.model.notices, *(task.notices if task else ()), *run.notices]
+    notices += notices_on_files(run.model, run.place) if run.values else ()
+    return Finetuning(
+        target=target,
+        changed=bool(run.values),
+        needs_tight=run.measured.settings.tight,
+        before=before,
+        after=after,
+        error=error,
+        agreement=agreement,
+        keep=task.keep if task else None,
+        radius=task.radius if task else None,
+        held_out=len(task.held_out.x) if task else 0,
+        drawn=bool(task and task.is_drawn),
+        steps=run.stages[-1].step if run.stages else 0,
+        stages=tuple(run.stages),
+        slope=run.slope,
+        warning=run.warning,
+        output=None,
+        notices=tuple(notices),
+        module=None,
+    )

@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Unpack
 
 import torch
-from torch import nn
 
-from lipcheck.api.conversion import Conversion, NewLayer, candidates_of
-from lipcheck.api.data import Samples, read_samples
-from lipcheck.api.destinations import implicit_destination
-from lipcheck.api.load import ModelLike, open_model
-from lipcheck.api.measure import measure
-from lipcheck.api.options import BasicOptions, takes
-from lipcheck.api.problem import graph_of
-from lipcheck.api.settings import Settings
-from lipcheck.api.storage import drafted
-from lipcheck.errors import ModelError, RewriteError, SettingError, UsageError
-from lipcheck.formats.implicit.module import ImplicitModel
-from lipcheck.formats.model import Model, Request
-from lipcheck.graph import Graph, run_flat
-from lipcheck.ops.implicit import MonotoneEquilibrium
+from lipcheck.api.conversion import listing_of, new_layer, notices_on
+from lipcheck.errors import SettingError, UsageError
+from lipcheck.files import File
+from lipcheck.formats.model import Request
+from lipcheck.measurement.measure import measure
+from lipcheck.measurement.models import ModelLike, open_model
+from lipcheck.options.keywords import BasicOptions, takes
+from lipcheck.options.samples import read_samples
+from lipcheck.options.settings import Settings
+from lipcheck.remedies.swapping import (
+    has_equilibria,
+    needs_fit,
+    require_spread,
+    same_part,
+    set_aside,
+    whole_and_part,
+)
+from lipcheck.remedies.targets import drift_on
+from lipcheck.results.conversion import Conversion
 from lipcheck.rewrite.implicit import (
-    Replacement,
     collapsed,
     count_parameters,
     distil,
@@ -36,15 +37,11 @@ from lipcheck.rewrite.implicit import (
     survey_layers,
     swapped,
 )
-from lipcheck.rewrite.implicit.distil import proved_gain
 from lipcheck.rewrite.implicit.saving import stored
-from lipcheck.rewrite.rescale import Drift, measure_drift
-from lipcheck.rewrite.rescale.drift import spread_left
+from lipcheck.storage.destinations import implicit_destination
+from lipcheck.storage.drafts import as_saved, drafted
 
 STEPS = 1000
-_SET_ASIDE = 5
-"""One sample in this many is kept out of the fit, to compare on."""
-_LEAST_SPREAD = 0.02
 
 
 @takes(BasicOptions)
@@ -60,7 +57,7 @@ def implicit(
     limit: float | None = None,
     steps: int = STEPS,
     iterations: int | None = None,
-    output: str | os.PathLike[str] | None = None,
+    output: File | None = None,
     dry_run: bool = False,
     **options: Unpack[BasicOptions],
 ) -> Conversion:
@@ -87,24 +84,26 @@ def implicit(
     settings = Settings.of(**options)
     _require_plain_inputs(settings)
     model = open_model(module_or_path, settings)
-    whole, graph = _graphs(model, settings)
+    whole, graph = whole_and_part(model, settings)
     destination, found = implicit_destination(model, output), survey_layers(whole, graph)
-    listing = Conversion(model=model.source, candidates=candidates_of(found), notices=model.notices)
+    listing = listing_of(model, found)
     globs = [layer] if isinstance(layer, str) else list(layer)
     if not globs and output is None:
         return listing
-    if not globs and not (destination and is_onnx(destination) and _equilibria(whole)):
+    if not globs and not (destination and is_onnx(destination) and has_equilibria(whole)):
         raise UsageError("-o needs --layer to say what to replace. Leave both out to list the candidates.")
 
     chosen = select(found, globs)
     chosen = collapsed(whole, chosen) if collapse else chosen
-    samples, compared = (_samples(each, graph) for each in (data, holdout))
-    if fitted := _needs_fit(chosen, limit, samples):
+    samples, compared = (
+        None if each is None else read_samples(each, graph, labels=False) for each in (data, holdout)
+    )
+    if fitted := needs_fit(chosen, limit, samples):
         assert samples is not None
-        samples, compared = (samples, compared) if compared else _set_aside(samples, settings.seed)
+        samples, compared = (samples, compared) if compared else set_aside(samples, settings.seed)
         chosen = distil(graph, chosen, samples.x, limit=limit, steps=steps, seed=settings.seed)
     module = swapped(model, chosen, destination)
-    layers = tuple(_new_layer(each, limit) for each in chosen)
+    layers = tuple(new_layer(each, limit) for each in chosen)
 
     with drafted(destination, dry_run) as draft:
         result, counts = stored(
@@ -113,11 +112,11 @@ def implicit(
             iterations,
             Request(model.request.input_shapes, example_inputs=model.request.example_inputs),
         )
-        result_graph = _same_part(result, settings)
+        result_graph = same_part(result, settings)
         before, after = (measure(each, settings, observe=False).report for each in (model, result))
         if fitted and samples:
-            _require_varying(graph, result_graph, samples)
-        drift = _drift(graph, result_graph, compared or samples)
+            require_spread(graph, result_graph, samples)
+        drift = drift_on(compared or samples, graph, result_graph, None)
     written = None if dry_run else destination
     return replace(
         listing,
@@ -126,12 +125,12 @@ def implicit(
         iterations=counts,
         parameters=(count_parameters(graph), count_parameters(result_graph)),
         before=before,
-        after=replace(after, model=replace(after.model, path=written and str(written))),
+        after=as_saved(after, written),
         drift=drift,
         output=written,
         notices=(
             *model.notices,
-            *_notices(module, bool(samples and chosen) and not fitted, iterations, counts),
+            *notices_on(module, bool(samples and chosen) and not fitted, iterations, counts),
         ),
         module=module,
     )
@@ -152,110 +151,3 @@ def _require_plain_inputs(settings: Settings) -> None:
             "The new model would lose the inputs that --fix holds, so leave it out for `implicit`.",
             "fix",
         )
-
-
-def _graphs(model: Model, settings: Settings) -> tuple[Graph, Graph]:
-    """The whole graph, and its part up to `--until`."""
-    if model.graph is None or model.request.arch == "chain":
-        raise UsageError(
-            "Swapping layers needs the model's graph, and only its weights are known. Give --arch with the "
-            "code for a file of weights, and --input-shape where the model does not tell it."
-        )
-    return model.graph, graph_of(model, settings) or model.graph
-
-
-def _equilibria(graph: Graph) -> list[str]:
-    return [node.name for node in graph.nodes if isinstance(node.op, MonotoneEquilibrium)]
-
-
-def _samples(data: Any, graph: Graph) -> Samples | None:
-    return None if data is None else read_samples(data, graph, labels=False)
-
-
-def _needs_fit(chosen: Sequence[Replacement], limit: float | None, samples: Samples | None) -> bool:
-    """Otherwise W = 0 gives the original's outputs exactly, and no step could come nearer."""
-    for each in chosen:
-        if len(each.layers) > 1:
-            problem, key = "--collapse changes the function", "collapse"
-        elif limit is not None and (upper := proved_gain(each.op)) > limit:
-            problem, key = (
-                f"'{each.name}' has the bound {upper:.5g}, above --limit",
-                "limit",
-            )
-        else:
-            continue
-        if samples is None:
-            raise SettingError(f"{problem}, so the new layers must be fitted. Add --data FILE.npz.", key)
-        return True
-    return False
-
-
-def _set_aside(samples: Samples, seed: int) -> tuple[Samples, Samples]:
-    if len(samples.x) < _SET_ASIDE:
-        raise SettingError(
-            f"--data has {len(samples.x)} samples, and at least {_SET_ASIDE} are needed to fit on some and "
-            "compare on others. Give more, or add --holdout.",
-            "data",
-        )
-    order = torch.randperm(len(samples.x), generator=torch.Generator().manual_seed(seed))
-    held, rest = (
-        Samples(samples.x[part], None if samples.y is None else samples.y[part])
-        for part in order.tensor_split([len(order) // _SET_ASIDE])
-    )
-    return rest, held
-
-
-def _new_layer(replacement: Replacement, limit: float | None) -> NewLayer:
-    op = replacement.op
-    upper = proved_gain(op)
-    if limit is not None and not upper <= limit:
-        raise RewriteError(f"'{replacement.name}' cannot be held at {limit:g} in its dtype. Raise --limit.")
-    return NewLayer(
-        name=replacement.name,
-        replaces=tuple(replacement.layers),
-        in_features=op.weight.shape[1],
-        out_features=op.weight.shape[0],
-        activation=op.activation.name,
-        upper=upper,
-    )
-
-
-def _same_part(result: Model, settings: Settings) -> Graph:
-    assert result.graph is not None
-    if settings.until and settings.until not in result.graph.names:
-        raise SettingError(
-            f"'{settings.until}' has another name in the new model's ONNX graph, so the two cannot be "
-            "compared up to it. Give --until the name of a module.",
-            "until",
-        )
-    return graph_of(result, settings) or result.graph
-
-
-def _require_varying(before: Graph, after: Graph, samples: Samples) -> None:
-    left = spread_left(*(run_flat(graph, samples.x.reshape(len(samples.x), -1)) for graph in (before, after)))
-    if left < _LEAST_SPREAD:
-        raise RewriteError(
-            f"After the fit the outputs keep {100 * left:.2g}% of their spread, so the model would be little "
-            "more than a constant. Raise --limit, or give more --steps."
-        )
-
-
-def _drift(before: Graph, after: Graph, samples: Samples | None) -> Drift | None:
-    if samples:
-        with suppress(ModelError):
-            return measure_drift(before, after, [samples.x], samples.y, None)
-    return None
-
-
-def _notices(
-    module: nn.Module, unfitted: bool, iterations: int | None, counts: Mapping[str, int] | None
-) -> Iterator[str]:
-    if unfitted:
-        yield (
-            "With W = 0 the new layers give the original's outputs, so the data was only compared on. "
-            "--collapse, or a --limit below a layer's bound, gives the fit something to do."
-        )
-    if iterations and counts is None:
-        yield "--iterations applies to an .onnx output only. This model solves to a tolerance."
-    if counts is None and isinstance(module, ImplicitModel):
-        yield "The result holds a graph, in which the implicit layers train and the other weights are fixed."

@@ -1,25 +1,16 @@
 """A model from any supported file."""
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import nn
-
-from lipcheck.api.settings import Settings
-from lipcheck.formats import load_model
-from lipcheck.formats.implicit import VERSION_KEY
+from lipcheck.files import File
 from lipcheck.formats.model import Model
-from lipcheck.graph.digest import digest_of
-from lipcheck.progress import track
-from lipcheck.ranks import rank_count, require_alike
-
-ModelLike = str | os.PathLike[str] | nn.Module | Model
+from lipcheck.measurement.models import open_model
+from lipcheck.options.settings import Settings
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: File,
     *,
     input_shape: Any = None,
     arch: str | None = None,
@@ -51,23 +42,3 @@ def load(
         weights=weights, table=table, side=side, padding=padding, units=units,
     )  # fmt: skip
     return open_model(path, settings)
-
-
-def open_model(module_or_path: ModelLike, settings: Settings) -> Model:
-    model = load_model(module_or_path, settings.request)
-    if rank_count() > 1:  # The same files are not enough where a model's code imports others.
-        require_alike({"model that they have built": digest_of(model.graph)})
-    return model
-
-
-def open_parts(model: Model, names: Sequence[str]) -> Iterator[tuple[str, Model]]:
-    """Each of these submodules alone, read for all inputs. A module's code gives them all in one go."""
-    whole = replace(model, request=replace(model.request, input_range=None))
-    recorded: Mapping[str, Model] = {}
-    if names and model.source.format != "onnx" and not hasattr(model.to_module(), VERSION_KEY):
-        from lipcheck.formats.pytorch import record_parts
-
-        recorded = record_parts(whole, names)
-    for name in track("Bounding submodules", names):
-        source = model.source.path or model.to_module()
-        yield name, recorded.get(name) or load_model(source, replace(whole.request, module=name))

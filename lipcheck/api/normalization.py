@@ -1,51 +1,40 @@
-"""The result of `normalize`."""
+"""Fills in the result of `normalize`."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any
+from lipcheck.options.samples import Samples
+from lipcheck.remedies.rescaling import Rescaling
+from lipcheck.remedies.targets import (
+    drift_on,
+    observed_slope,
+)
+from lipcheck.results.normalization import Normalization
+from lipcheck.rewrite.rescale import (
+    Outcome,
+    Trial,
+    scales_logits,
+)
 
-from torch import nn
 
-from lipcheck.report import SCHEMA, Report, strict_json
-from lipcheck.rewrite.rescale import Drift
-
-
-@dataclass(frozen=True, kw_only=True)
-class Normalization:
-    """What `normalize` did."""
-
-    target: float
-    per_layer: bool
-    changed: bool
-    """False if the target was met already, and every weight is as it was."""
-    needs_tight: bool
-    """Whether the proof took `tight`, which `check` then needs as well."""
-    alpha: float | None
-    """The new function is alpha times the old one. None where it is no multiple of it."""
-    logits: bool
-    """Whether alpha scales the logits of a final softmax, sigmoid or tanh, and not the outputs."""
-    before: Report
-    after: Report
-    drift: Drift | None
-    """On the user's data. None without any, or where the model cannot be run."""
-    slope: float | None = None
-    """The steepest slope observed in the new model. None where it is unchanged, or cannot be run."""
-    output: Path | None
-    """None if nothing was written."""
-    notices: tuple[str, ...]
-    module: nn.Module | None = field(repr=False)
-    """The rescaled copy, if a module was given."""
-
-    def to_dict(self) -> dict[str, Any]:
-        """The result as strict JSON data. `before` and `after` have the form of `estimate`'s."""
-        names = "target", "per_layer", "changed", "needs_tight", "alpha", "logits", "slope", "notices"
-        plain = {name: getattr(self, name) for name in names}
-        parts = {
-            "output": self.output and str(self.output),
-            "drift": self.drift and asdict(self.drift),
-            "before": self.before.to_dict(),
-            "after": self.after.to_dict(),
-        }
-        return strict_json({"schema": SCHEMA, **plain, **parts})
+def normalization_of(
+    job: Rescaling, original: Trial, outcome: Outcome, samples: Samples | None, *, per_layer: bool
+) -> Normalization:
+    """Before the new model has its name."""
+    trial, graph = outcome.trial, original.graph
+    needs_tight = bool(graph and not per_layer and trial.report.options["tight"])
+    notice = "The proof needs --tight, so give that to `lipcheck check` as well."
+    return Normalization(
+        target=job.target,
+        per_layer=per_layer,
+        changed=bool(trial.factors),
+        needs_tight=needs_tight,
+        alpha=outcome.alpha,
+        logits=bool(outcome.alpha and graph and scales_logits(graph)),
+        before=original.report,
+        after=trial.report,
+        drift=drift_on(samples, graph, trial.graph, outcome.alpha),
+        slope=observed_slope(trial.model, job.settings) if trial.graph and trial.factors else None,
+        output=None,
+        notices=(*job.model.notices, *[notice] * needs_tight),
+        module=None,
+    )

@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import Unpack
 
 from lipcheck.api.check import BaselineLike, baseline_of
-from lipcheck.api.destinations import File
-from lipcheck.api.load import ModelLike, open_model
-from lipcheck.api.measure import measure
-from lipcheck.api.options import SearchOptions, takes
-from lipcheck.api.problem import needs_graph
-from lipcheck.api.settings import Settings
+from lipcheck.files import File
 from lipcheck.gate import Limits, judge
 from lipcheck.gate.claims import judge_claim
+from lipcheck.measurement.measure import measure
+from lipcheck.measurement.models import ModelLike, open_model
+from lipcheck.measurement.problem import needs_graph
+from lipcheck.options.keywords import SearchOptions, takes
+from lipcheck.options.settings import Settings
 from lipcheck.proof.certificate import Certificate
 from lipcheck.report import Report, require_eval_mode
 

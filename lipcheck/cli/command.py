@@ -12,7 +12,6 @@ from typing import Any
 
 import lipcheck
 from lipcheck import deadline, interrupts, opened
-from lipcheck.api.footprint import Footprint, require_no_clash
 from lipcheck.cli.new_names import NewNames
 from lipcheck.cli.next_steps import with_next_steps
 from lipcheck.cli.options import CONFIG, DEBUG, FORMAT, MODEL, REPORT_FILE, REQUIRED_MODEL, by_name
@@ -27,6 +26,7 @@ from lipcheck.gate.limits import EVERY_LAYER
 from lipcheck.ranks import alone, rank, rank_count
 from lipcheck.render import Document, printable
 from lipcheck.render.report import report_document
+from lipcheck.storage.footprint import Footprint, require_no_clash
 
 Work = Callable[[Job], Document]
 

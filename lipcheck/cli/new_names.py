@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lipcheck.api.footprint import is_same_path, unused
 from lipcheck.config import Job, entries_of
 from lipcheck.errors import LipcheckError
+from lipcheck.storage.footprint import is_same_path, unused
 
 
 @dataclass

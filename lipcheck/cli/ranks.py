@@ -23,7 +23,7 @@ from lipcheck.ranks import among_ranks, require_alike
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-    from lipcheck.api.footprint import Footprint
+    from lipcheck.storage.footprint import Footprint
 
 WAIT_SECONDS = 15.0
 _POLL_SECONDS = 0.05

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from lipcheck.api.footprint import default_output
 from lipcheck.cli.new_names import NewNames
 from lipcheck.cli.spelling import Step, in_force
 from lipcheck.config import Job
 from lipcheck.errors import LipcheckError, RewriteError, SettingError
 from lipcheck.gate.limits import EVERY_LAYER
+from lipcheck.storage.footprint import default_output
 
 _TRAINING = ("data", "holdout", "steps", "keep", "radius")
 _OF_THE_NETWORK = (
@@ -22,7 +22,7 @@ Json = Mapping[str, Any]
 
 def rewritten(job: Job, failed: Sequence[Json], names: NewNames) -> list[Step]:
     """Layers come first, then submodules, then the network. Raises if any of them has no remedy."""
-    from lipcheck.api.prospects import prospects_of  # Imports torch.
+    from lipcheck.remedies.prospects import prospects_of  # Imports torch.
 
     if not all(check["limit"] for check in failed):
         raise RewriteError("Only a constant meets a limit of 0.")
@@ -62,7 +62,7 @@ def in_place_of(command: str, job: Job, error: LipcheckError, names: NewNames) -
     )
     if command not in ("normalize", "finetune") or not is_refusal or job.options.get("per_layer"):
         return None
-    from lipcheck.api.prospects import prospects_of
+    from lipcheck.remedies.prospects import prospects_of
 
     with suppress(LipcheckError, OSError):
         asked = {**_training(job), **job.options, "in_place": None}

@@ -11,7 +11,7 @@ from lipcheck.render.facts import facts_of, scope_of, title_of
 from lipcheck.render.figures import down, nearest, up
 
 if TYPE_CHECKING:
-    from lipcheck.api.finetuning import Finetuning
+    from lipcheck.results.finetuning import Finetuning
 
 
 def finetuning_document(result: Finetuning) -> Document:

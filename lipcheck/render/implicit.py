@@ -11,7 +11,7 @@ from lipcheck.render.figures import nearest, up
 from lipcheck.report import Report
 
 if TYPE_CHECKING:
-    from lipcheck.api.conversion import Candidate, Conversion, NewLayer
+    from lipcheck.results.conversion import Candidate, Conversion, NewLayer
 
 
 def conversion_document(result: Conversion) -> Document:

@@ -11,7 +11,7 @@ from lipcheck.render.figures import down, nearest, up
 from lipcheck.report import Network
 
 if TYPE_CHECKING:
-    from lipcheck.api.normalization import Normalization
+    from lipcheck.results.normalization import Normalization
 
 
 def normalization_document(result: Normalization) -> Document:

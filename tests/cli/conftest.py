@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from lipcheck.api.settings import Settings
 from lipcheck.cli import run
+from lipcheck.options.settings import Settings
 
 
 class Outcome(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-import lipcheck.api.measure
+import lipcheck.measurement.measure
 from lipcheck import interrupts
 
 ON_IMPORT = """
@@ -75,12 +75,12 @@ def test_a_signal_that_the_model_s_code_swallows(cli, save_chain, listening):
 @pytest.fixture
 def interrupt(monkeypatch):
     """From the call on, every analysis ends as one that Ctrl-C cut short."""
-    analyse = lipcheck.api.measure.analyse
+    analyse = lipcheck.measurement.measure.analyse
 
     def cut_short(*args, **kwargs):
         return replace(analyse(*args, **kwargs), interrupted=True)
 
-    return lambda: monkeypatch.setattr(lipcheck.api.measure, "analyse", cut_short)
+    return lambda: monkeypatch.setattr(lipcheck.measurement.measure, "analyse", cut_short)
 
 
 def test_an_unfinished_run_replaces_only_what_is_worse(cli, save_chain, interrupt):

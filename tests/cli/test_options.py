@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import lipcheck
-from lipcheck.api import measure
+from lipcheck.measurement import measure
 
 DEFINING = [
     "--input-scale 1,2",

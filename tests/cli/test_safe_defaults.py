@@ -12,9 +12,9 @@ from torch import nn
 
 import lipcheck
 from lipcheck import deadline
-from lipcheck.api.load import open_model
-from lipcheck.api.settings import Settings
-from lipcheck.api.surroundings import require_whole_varying
+from lipcheck.measurement.models import open_model
+from lipcheck.options.settings import Settings
+from lipcheck.remedies.surroundings import require_whole_varying
 from tests.models import linear_of
 
 

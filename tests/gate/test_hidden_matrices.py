@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from lipcheck.api.load import open_model
-from lipcheck.api.settings import Settings
 from lipcheck.errors import UsageError
+from lipcheck.measurement.models import open_model
+from lipcheck.options.settings import Settings
 from tests.gates import gate
 from tests.models import Lambda, conv_of
 

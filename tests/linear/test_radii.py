@@ -10,8 +10,8 @@ from torch import nn
 from torch.linalg import vector_norm
 
 import lipcheck
-from lipcheck.api.certify import certifier_of
-from lipcheck.api.settings import Settings
+from lipcheck.measurement.certifier import certifier_of
+from lipcheck.options.settings import Settings
 from lipcheck.progress import listen
 from lipcheck.render.certify import certification_document
 from tests.models import Lambda, linear_of, random_mlp

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from lipcheck.api import arrays
-from lipcheck.api.arrays import as_numbers, read_npy, read_npz
 from lipcheck.errors import UsageError
 from lipcheck.npz import Limit
+from lipcheck.options import arrays
+from lipcheck.options.arrays import as_numbers, read_npy, read_npz
 from lipcheck.proof import certificate
 from lipcheck.proof.certificate import Certificate
 

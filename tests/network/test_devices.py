@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import lipcheck
-from lipcheck.api.measure import measure
-from lipcheck.api.settings import Settings
+from lipcheck.measurement.measure import measure
+from lipcheck.options.settings import Settings
 from tests.random_models import random_model
 from tests.second_device import second_device
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 @pytest.fixture(autouse=True)
 def small_readings(monkeypatch):
-    monkeypatch.setattr("lipcheck.api.sizes._LONGEST", 32)
+    monkeypatch.setattr("lipcheck.measurement.sizes._LONGEST", 32)
 
 
 def passes(model, shape=(1, 1, 8, 8), **limits):

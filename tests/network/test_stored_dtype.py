@@ -213,7 +213,7 @@ def test_when_the_time_is_up_every_sample_keeps_its_global_radius(monkeypatch):
 
 @pytest.mark.parametrize(("shape", "message"), [((9, 3), "Each sample"), ((8, 2), "y must")])
 def test_data_is_checked_before_it_is_widened(shape, message, tmp_path, monkeypatch):
-    monkeypatch.setattr("lipcheck.api.data._widened", None)
+    monkeypatch.setattr("lipcheck.options.samples._widened", None)
     np.savez(file := tmp_path / "data.npz", x=np.zeros(shape, np.int8), y=np.zeros(9, np.int8))
     with pytest.raises(lipcheck.LipcheckError, match=message):
         lipcheck.certify(linear_of(torch.eye(2)), data=file, radius=0.1)

@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 import lipcheck
-from lipcheck.api.measure import measure
-from lipcheck.api.settings import Settings
 from lipcheck.errors import UsageError
+from lipcheck.measurement.measure import measure
 from lipcheck.nn import NeuralODE
+from lipcheck.options.settings import Settings
 from tests.models import linear_of
 
 

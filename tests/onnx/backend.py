@@ -19,11 +19,11 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test import loader
 
 import lipcheck
-from lipcheck.api.measure import measure
-from lipcheck.api.settings import Settings
 from lipcheck.errors import ModelError
 from lipcheck.formats.onnx.tensors import REALS, is_number
+from lipcheck.measurement.measure import measure
 from lipcheck.ops import Opaque
+from lipcheck.options.settings import Settings
 from tests.oracles import jacobian
 
 OUTCOMES = BOUNDED, UNBOUNDED, RUNS, REFUSED, DIFFERS = (

@@ -35,8 +35,8 @@ def linear(rows):
 
 def upper(layer, shape, **options):
     from lipcheck.api.load import load
-    from lipcheck.api.measure import measure
-    from lipcheck.api.settings import Settings
+    from lipcheck.measurement.measure import measure
+    from lipcheck.options.settings import Settings
 
     model = load(layer, input_shape=shape)
     return measure(model, Settings.of(**options), observe=False).report.network.upper

@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn import functional as F
 
 import lipcheck
-from lipcheck.api.measure import measure
-from lipcheck.api.settings import Settings
 from lipcheck.graph import Box, Const
+from lipcheck.measurement.measure import measure
 from lipcheck.ops import Activation, Affine
+from lipcheck.options.settings import Settings
 from lipcheck.proof.identity import minus_identity
 from tests.graphs import const, graph_of
 

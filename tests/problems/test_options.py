@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import lipcheck
-from lipcheck.api.measure import measure
-from lipcheck.api.problem import problem_of
-from lipcheck.api.settings import Settings
+from lipcheck.measurement.measure import measure
+from lipcheck.measurement.problem import problem_of
+from lipcheck.options.settings import Settings
 
 
 def linear(*rows):

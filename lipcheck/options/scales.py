@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lipcheck.api.arrays import as_numbers, read_npz, split_numbers
 from lipcheck.errors import SettingError
+from lipcheck.options.arrays import as_numbers, read_npz, split_numbers
 
 _LEAST, _MOST = 1e-100, 1e100
 """The quotient of two scales can then neither overflow nor underflow."""

@@ -11,21 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lipcheck.api.arrays import one_for_each
-from lipcheck.api.certify import share_proved_globally
-from lipcheck.api.finetuning import Keep, Standing
-from lipcheck.api.problem import graph_of, input_units, problem_of
-from lipcheck.api.settings import Settings
-from lipcheck.api.surroundings import require_whole_varying
-from lipcheck.api.training_data import Rows, drawn_rows, read_rows, split
 from lipcheck.errors import LipcheckError, ModelError, RewriteError, SettingError, UsageError
 from lipcheck.formats.model import Model
 from lipcheck.graph import Graph, run_flat, split_inputs
+from lipcheck.measurement.certifier import share_proved_globally
+from lipcheck.measurement.problem import input_units, known_graph, problem_of
+from lipcheck.options.arrays import one_for_each
+from lipcheck.options.samples import Samples, require_classes
+from lipcheck.options.settings import Settings
 from lipcheck.proof.paths import L2, LINF
 from lipcheck.proof.problem import Problem
 from lipcheck.proof.ranges import value_ranges
 from lipcheck.proof.scores import up_to_scores
+from lipcheck.remedies.surroundings import require_whole_varying
+from lipcheck.remedies.training.samples import drawn_rows, read_rows, split
 from lipcheck.report import Report
+from lipcheck.results.finetuning import Keep, Standing
 from lipcheck.rewrite.rescale.drift import spread_left
 from lipcheck.search.effort import Effort
 from lipcheck.search.searches import proposer_for
@@ -48,27 +49,21 @@ def task_for(
     )
 
 
-def rows_for(model: Model, settings: Settings, data: Any, holdout: Any) -> tuple[Rows, Rows]:
+def rows_for(model: Model, settings: Settings, data: Any, holdout: Any) -> tuple[Samples, Samples]:
     """Those to train on, and those to hold out."""
     plain = replace(settings, input_scale=None, output_scale=None, minus_identity=None, any_size=False)
     problem, random = problem_of(model, plain), torch.Generator().manual_seed(settings.seed)
-    graph = _graph(model, settings)
+    graph = known_graph(model, settings)
     rows = drawn_rows(problem, random) if data is None else read_rows(data, graph).shuffled(random)
     return split(rows) if holdout is None else (rows, read_rows(holdout, graph))
-
-
-def _graph(model: Model, settings: Settings) -> Graph:
-    graph = graph_of(model, settings)
-    assert graph
-    return graph
 
 
 @dataclass(eq=False)
 class Task:
     model: Model
     settings: Settings
-    training: Rows
-    held_out: Rows
+    training: Samples
+    held_out: Samples
     has_data: bool
     is_drawn: bool
     """Whether the held-out samples were drawn from the region, and are not the user's."""
@@ -77,7 +72,7 @@ class Task:
     notices: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.graph = _graph(self.model, self.settings)
+        self.graph = known_graph(self.model, self.settings)
         self.points = self.training.x.to(self.settings.device, torch.float32)
         self.scores_graph = self._scores_graph(self.model)
         self.labels, self.held_out_labels = self._labels(self.training), self._labels(self.held_out)
@@ -94,7 +89,7 @@ class Task:
 
     def _scores_graph(self, model: Model) -> Graph | None:
         """Up to the class scores, if the outputs could be those."""
-        graph = _graph(model, self.settings)
+        graph = known_graph(model, self.settings)
         if len(graph.outputs) != 1 or graph.outputs[0].size not in (1, *graph.outputs[0].shape):
             return None
         choices, samples = proposer_for(Effort()).choices, split_inputs(graph, self.training.x[:64])[0]
@@ -109,7 +104,7 @@ class Task:
         assert self.scores_graph
         return self._run(self.scores_graph, self.points)
 
-    def _labels(self, rows: Rows) -> Tensor | None:
+    def _labels(self, rows: Samples) -> Tensor | None:
         """y, if it holds a class number or a one-hot row for each sample."""
         y = rows.y
         if y is None or self.scores_graph is None or not torch.equal(y, y.round()):
@@ -125,16 +120,12 @@ class Task:
             return (
                 labels if right.double().mean() > (1 + labels.abs().bincount().max() / len(y)) / 2 else None
             )
-        if y.min() < 0 or y.max() >= max(2, size):
-            raise UsageError(
-                f"The labels run from {y.min():g} to {y.max():g}, and the model has {size} classes. "
-                f"Number them from 0 to {size - 1}."
-            )
+        require_classes(y, max(2, size))
         return labels
 
-    def _predictions(self, model: Model, rows: Rows) -> Tensor:
+    def _predictions(self, model: Model, rows: Samples) -> Tensor:
         graph = self.scores_graph if model is self.model else self._scores_graph(model)
-        return two_sided(self._run(graph or _graph(model, self.settings), rows.x)).argmax(1).cpu()
+        return two_sided(self._run(graph or known_graph(model, self.settings), rows.x)).argmax(1).cpu()
 
     def _chosen_keep(self) -> Keep:
         if self.asked_keep == "decisions" and self.scores_graph is None:
@@ -224,7 +215,7 @@ class Task:
         )
         graphs = (self._scores_graph(each) if decisions else None for each in (self.model, model))
         old, new = (
-            self._run(graph or _graph(each, self.settings), rows.x)
+            self._run(graph or known_graph(each, self.settings), rows.x)
             for graph, each in zip(graphs, (self.model, model), strict=True)
         )
         left = spread_left(old, new)
@@ -246,7 +237,9 @@ class Task:
 
     def compared(self, model: Model) -> tuple[float, float | None]:
         """The error and the agreement of a new model."""
-        old, new = (self._run(_graph(each, self.settings), self.held_out.x) for each in (self.model, model))
+        old, new = (
+            self._run(known_graph(each, self.settings), self.held_out.x) for each in (self.model, model)
+        )
         error = ((new - old).double().square().mean() / variance_of(old)).sqrt().item()
         if self.is_drawn or (self.keep != "decisions" and self.held_out_labels is None):
             return error, None

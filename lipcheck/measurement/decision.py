@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lipcheck import deadline
-from lipcheck.api.measure import Measurement, measure
-from lipcheck.api.settings import Settings
 from lipcheck.formats.model import Model
 from lipcheck.gate import Limits, could_settle, judge, network_limit
+from lipcheck.measurement.measure import Measurement, measure
+from lipcheck.options.settings import Settings
 from lipcheck.report import Report
 from lipcheck.search.proposer import led
 

@@ -12,10 +12,10 @@ from zipfile import is_zipfile
 import numpy as np
 from torch import Tensor
 
-from lipcheck.api.arrays import as_numbers, broadcasts, one_for_each, read_npz, shapes_of, split_numbers
 from lipcheck.config.values import names_a_file
 from lipcheck.errors import SettingError, UsageError
 from lipcheck.graph import Box, Graph, Value
+from lipcheck.options.arrays import as_numbers, broadcasts, one_for_each, read_npz, shapes_of, split_numbers
 
 if TYPE_CHECKING:
     from lipcheck.formats.polytopes import Polytopes

@@ -11,18 +11,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lipcheck.api.arrays import as_numbers, read_npz
 from lipcheck.errors import UsageError
 from lipcheck.graph import Graph, Shape
+from lipcheck.options.arrays import as_numbers, read_npz
 
 Array = np.ndarray | Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class Samples:
+    """One row for each sample, in float64."""
+
     x: Tensor
-    """float64, (samples, *the graph's input shape)."""
-    y: Tensor | None
+    y: Tensor | None = None
+
+    def __getitem__(self, rows: Tensor) -> Samples:
+        return Samples(self.x[rows], None if self.y is None else self.y[rows])
+
+    def shuffled(self, random: torch.Generator) -> Samples:
+        return self[torch.randperm(len(self.x), generator=random)]
 
 
 def read_stored(data: Any, *, labels: bool) -> tuple[Array, Array | None]:
@@ -108,9 +115,14 @@ def read_samples(data: Any, graph: Graph, *, labels: bool) -> Samples:
             f"y must hold one whole class number for each of the {len(x)} samples, and has the shape "
             f"{tuple(given.shape)}. For one-hot labels, store y.argmax(1)."
         )
-    if y is not None and (y.min() < 0 or y.max() >= classes):
+    if y is not None:
+        require_classes(y, classes)
+    return Samples(fitted(_widened(x), graph), None if y is None else y.long())
+
+
+def require_classes(y: Tensor, classes: int) -> None:
+    if y.min() < 0 or y.max() >= classes:
         raise UsageError(
             f"The labels run from {y.min():g} to {y.max():g}, and the model has {classes} classes. "
             f"Number them from 0 to {classes - 1}."
         )
-    return Samples(fitted(_widened(x), graph), None if y is None else y.long())

@@ -13,27 +13,26 @@ from typing import Any, NoReturn
 import torch
 
 from lipcheck import deadline
-from lipcheck.api.footprint import default_output
-from lipcheck.api.load import open_model, open_parts
-from lipcheck.api.measure import Measurement
-from lipcheck.api.normalize import Rescaling, require_plain_function, require_unharmed
-from lipcheck.api.options import SearchOptions
-from lipcheck.api.problem import graph_of, problem_of
-from lipcheck.api.remedy import bound_of
-from lipcheck.api.settings import Settings
-from lipcheck.api.storage import Storage, storage
-from lipcheck.api.surroundings import without_holds
-from lipcheck.api.training_run import layout_for
-from lipcheck.api.training_task import rows_for
 from lipcheck.errors import LipcheckError, RewriteError
 from lipcheck.formats.members import members_of
 from lipcheck.formats.model import Model
 from lipcheck.graph import run_flat
+from lipcheck.measurement.measure import Measurement
+from lipcheck.measurement.models import open_model, open_parts
+from lipcheck.measurement.problem import graph_of
+from lipcheck.options.keywords import SearchOptions
+from lipcheck.options.settings import Settings
 from lipcheck.proof.cost import multiplications
+from lipcheck.remedies.rescaling import Rescaling, require_plain_function, require_unharmed
+from lipcheck.remedies.surroundings import without_holds
+from lipcheck.remedies.targets import bound_of, observed_slope
+from lipcheck.remedies.training.run import layout_for
+from lipcheck.remedies.training.task import rows_for
 from lipcheck.rewrite.rescale import Outcome, Trial
 from lipcheck.rewrite.rescale.equalization import constraints_for
 from lipcheck.rewrite.rescale.layerwise import sources_of, with_factors
-from lipcheck.search.lower import steepest_secant
+from lipcheck.storage.drafts import Storage, storage
+from lipcheck.storage.footprint import default_output
 from lipcheck.training.layout import constants_in
 
 _MOST_BYTES, _MOST_WORK = 2**27, 2e6
@@ -100,9 +99,7 @@ class Prospects:
         rows, _ = rows_for(self.model, self.settings, data, holdout)
         run_flat(graph, rows.x[:2])
         if slope is None:
-            problem = problem_of(self.model, replace(self.settings, any_size=False))
-            witness = steepest_secant(problem, self.settings.effort(), thorough=False)
-            slope = witness.slope if witness else 0.0
+            slope = observed_slope(self.model, self.settings) or 0.0
         if target < _LEAST_SHARE_TO_TRAIN * slope:
             raise RewriteError("So far below the model's slope, training leaves little more than a constant.")
         if self._can_store:

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import filecmp
-import os
 from contextlib import suppress
 from pathlib import Path
 
-from lipcheck.api.footprint import default_output
 from lipcheck.errors import ModelError, UsageError
+from lipcheck.files import File
 from lipcheck.formats.checkpoint.loaders import holds_weights
 from lipcheck.formats.detect import detect
 from lipcheck.formats.model import Model
-
-File = str | os.PathLike[str]
+from lipcheck.storage.footprint import default_output
 
 _TORCH = ("pytorch", "pytorch-legacy", "pickle", "torchscript", "pt2")
 _FORMATS_OF_EXTENSION = {
@@ -24,9 +22,7 @@ _FORMATS_OF_EXTENSION = {
 _TO_ONNX = " For ONNX, pass lipcheck.load(NEW_FILE).to_module() to torch.onnx.export."
 
 
-def destination_for(
-    model: Model, output: File | None, in_place: bool, *, label: str = "normalized"
-) -> Path | None:
+def destination_for(command: str, model: Model, output: File | None, in_place: bool) -> Path | None:
     """For a model that keeps its format. The default is NAME.label.EXT, and None for a module."""
     if in_place and output is not None:
         raise UsageError("-o and --in-place both say where to write. Give one of them.")
@@ -40,7 +36,7 @@ def destination_for(
     source = Path(model.source.path)
     if output is not None:
         return _in_format(Path(output).expanduser(), source, model.source.format)
-    return source if in_place else default_output("finetune" if label == "finetuned" else "normalize", source)
+    return source if in_place else default_output(command, source)
 
 
 def _in_format(output: Path, source: Path, format: str) -> Path:

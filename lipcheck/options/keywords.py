@@ -10,10 +10,10 @@ from typing import Any, ParamSpec, TypedDict, TypeVar
 import torch
 
 from lipcheck import deadline, opened
-from lipcheck.api.footprint import Footprint, require_no_clash
-from lipcheck.api.settings import Settings, positive
 from lipcheck.formats.model import Model
+from lipcheck.options.settings import Settings, positive
 from lipcheck.ranks import rank
+from lipcheck.storage.footprint import Footprint, require_no_clash
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -7,19 +7,20 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
 from torch import nn
 
-from lipcheck.api.destinations import require_older_version
 from lipcheck.errors import RewriteError
 from lipcheck.files import staged
 from lipcheck.formats import load_model
 from lipcheck.formats.checkpoint.scaling import scaled_module
 from lipcheck.formats.checkpoint.store import some
 from lipcheck.formats.model import Change, Model
+from lipcheck.report import Report
+from lipcheck.storage.destinations import require_older_version
 
 
 class Storage(Protocol):
@@ -98,3 +99,8 @@ def notices_on_files(model: Model, place: Storage) -> Iterator[str]:
         yield f"The new model keeps its weights in {some(companions)}: move them together."
     if twins := model.twins():
         yield f"The folder holds the same weights again in {some(twins)}, where they change alike."
+
+
+def as_saved(report: Report, destination: Path | None) -> Report:
+    """The report on a draft, under the name that the draft got. None if it was not kept."""
+    return replace(report, model=replace(report.model, path=str(destination) if destination else None))

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lipcheck.api.descriptions import describe, describe_range, describe_sample
-from lipcheck.api.ranges import read_centre, read_range
-from lipcheck.api.request import read_choice, read_examples, read_fixed, read_globs, read_shapes
-from lipcheck.api.scales import read_scale
 from lipcheck.errors import SettingError, UsageError
 from lipcheck.formats.model import READING, Request
 from lipcheck.graph import Box
+from lipcheck.options.descriptions import describe, describe_range, describe_sample
+from lipcheck.options.ranges import read_centre, read_range
+from lipcheck.options.request import read_choice, read_examples, read_fixed, read_globs, read_shapes
+from lipcheck.options.scales import read_scale
 from lipcheck.proof.paths import NORMS, Norm
 from lipcheck.search.effort import Effort
 

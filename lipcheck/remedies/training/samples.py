@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lipcheck.api.arrays import as_numbers, read_npz, shapes_of
-from lipcheck.api.data import fitted, read_arrays
 from lipcheck.errors import SettingError, UsageError
 from lipcheck.graph import Graph
+from lipcheck.options.arrays import as_numbers, read_npz, shapes_of
+from lipcheck.options.samples import Samples, fitted, read_arrays
 from lipcheck.proof.paths import L2, LINF
 from lipcheck.proof.problem import Problem
 
@@ -21,28 +20,14 @@ _HELD_OUT_SHARE, _MOST_HELD_OUT = 10, 2000
 _DRAWN_ENTRIES, _DRAWN = 2**24, (64, 40_000)
 
 
-@dataclass(frozen=True, eq=False)
-class Rows:
-    """One row for each sample, with the model's inputs laid end to end."""
-
-    x: Tensor
-    y: Tensor | None = None
-
-    def __getitem__(self, rows: Tensor) -> Rows:
-        return Rows(self.x[rows], None if self.y is None else self.y[rows])
-
-    def shuffled(self, random: torch.Generator) -> Rows:
-        return self[torch.randperm(len(self.x), generator=random)]
-
-
-def read_rows(data: Any, graph: Graph) -> Rows:
+def read_rows(data: Any, graph: Graph) -> Samples:
     x, y = _several(data, graph) if len(graph.inputs) > 1 else read_arrays(data, labels=False)
     if y is not None and (y.dim() == 0 or len(y) != len(x) or not y.isfinite().all()):
         raise UsageError(
             f"y needs finite numbers for each of the {len(x)} samples, and has the shape {tuple(y.shape)}."
         )
     x = x if len(graph.inputs) > 1 else fitted(x, graph)
-    return Rows(x.reshape(len(x), -1), None if y is None else y.reshape(len(y), -1))
+    return Samples(x.reshape(len(x), -1), None if y is None else y.reshape(len(y), -1))
 
 
 def _several(data: Any, graph: Graph) -> tuple[Tensor, Tensor | None]:
@@ -65,7 +50,7 @@ def _several(data: Any, graph: Graph) -> tuple[Tensor, Tensor | None]:
     return torch.cat([part.reshape(len(part), -1) for part in parts], 1), y
 
 
-def drawn_rows(problem: Problem, random: torch.Generator) -> Rows:
+def drawn_rows(problem: Problem, random: torch.Generator) -> Samples:
     """Uniform in the problem's box. In a ball, at random directions and distances from its centre."""
     box, ball = problem.box, problem.region.ball
     if not box.is_finite:
@@ -81,10 +66,10 @@ def drawn_rows(problem: Problem, random: torch.Generator) -> Rows:
         lengths = offsets.norm(2 if ball.norm is L2 else 1, 1, keepdim=True)
         radii = ball.radius * torch.rand(len(x), 1, generator=random, dtype=torch.float64)
         x = ball.centre + offsets * (radii / lengths).clamp(max=1)
-    return Rows(x)
+    return Samples(x)
 
 
-def split(rows: Rows) -> tuple[Rows, Rows]:
+def split(rows: Samples) -> tuple[Samples, Samples]:
     """Those to train on, and a tenth to hold out. The rows are in random order."""
     if len(rows.x) < 3:
         raise SettingError(

@@ -9,15 +9,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lipcheck.api.arrays import one_for_each, shapes_of
-from lipcheck.api.data import fitted
-from lipcheck.api.ranges import PropertyBox, input_boxes
-from lipcheck.api.settings import Settings
-from lipcheck.api.sizes import at_other_sizes
 from lipcheck.errors import SettingError
 from lipcheck.formats.model import Model
 from lipcheck.graph import Box, Graph, Value
 from lipcheck.graph.box import exact
+from lipcheck.measurement.sizes import at_other_sizes
+from lipcheck.options.arrays import one_for_each, shapes_of
+from lipcheck.options.ranges import PropertyBox, input_boxes
+from lipcheck.options.samples import fitted
+from lipcheck.options.settings import Settings
 from lipcheck.proof.identity import minus_identity
 from lipcheck.proof.problem import Ball, Problem, Region, Subset
 from lipcheck.proof.transforms import compact, with_input_units, with_output_units, within_ball
@@ -42,6 +42,13 @@ def graph_of(model: Model, settings: Settings) -> Graph | None:
     return graph.ending_at(graph.names[name])
 
 
+def known_graph(model: Model, settings: Settings) -> Graph:
+    """`graph_of`, for a model that is known to have one."""
+    graph = graph_of(model, settings)
+    assert graph is not None
+    return graph
+
+
 def needs_graph(option: str) -> SettingError:
     return SettingError(
         f"--{option.replace('_', '-')} needs a graph, and this model has only weights. "
@@ -52,8 +59,7 @@ def needs_graph(option: str) -> SettingError:
 
 def problem_of(model: Model, settings: Settings) -> Problem:
     """For a model that has a graph. The problem's inputs are the model's, divided by `input_units`."""
-    graph = graph_of(model, settings)
-    assert graph is not None
+    graph = known_graph(model, settings)
     region, (common, scales) = _region(graph, settings), _input_scales(graph, settings)
     divisors = _output_scales(graph, settings)
     if scales and region.ball:

@@ -14,10 +14,12 @@ import torch
 
 from lipcheck import interrupts
 from lipcheck.analysis import Findings, analyse, analyse_weights
-from lipcheck.api.arrays import read_npz
-from lipcheck.api.data import read_inputs
-from lipcheck.api.destinations import File
-from lipcheck.api.problem import (
+from lipcheck.errors import UsageError
+from lipcheck.files import File, staged
+from lipcheck.formats.aliases import aliases_of
+from lipcheck.formats.model import Model
+from lipcheck.graph import Graph
+from lipcheck.measurement.problem import (
     assumptions_of,
     graph_of,
     in_model_units,
@@ -25,13 +27,10 @@ from lipcheck.api.problem import (
     needs_graph,
     problem_of,
 )
-from lipcheck.api.settings import Settings
-from lipcheck.api.sizes import size_assumption
-from lipcheck.errors import UsageError
-from lipcheck.files import staged
-from lipcheck.formats.aliases import aliases_of
-from lipcheck.formats.model import Model
-from lipcheck.graph import Graph
+from lipcheck.measurement.sizes import size_assumption
+from lipcheck.options.arrays import read_npz
+from lipcheck.options.samples import read_inputs
+from lipcheck.options.settings import Settings
 from lipcheck.proof.certificate import Certificate
 from lipcheck.ranks import rank
 from lipcheck.report import Report, strict_json

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from lipcheck.api.arrays import as_numbers, read_npy, split_numbers
 from lipcheck.errors import SettingError, UsageError
 from lipcheck.graph import Shape
+from lipcheck.options.arrays import as_numbers, read_npy, split_numbers
 
 
 def read_shapes(given: Any) -> tuple[tuple[str | None, Shape], ...]:

@@ -1,21 +1,26 @@
-"""What `normalize` and `finetune` share: each proves a target as `check` does, before and after its work."""
+"""What the remedies share: each proves a target as `check` does, before and after its work."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from lipcheck import deadline
-from lipcheck.api.decision import decide
-from lipcheck.api.measure import Measurement, measure
-from lipcheck.api.problem import problem_of
-from lipcheck.api.settings import Settings
-from lipcheck.errors import SettingError
+from lipcheck.errors import ModelError, SettingError
 from lipcheck.formats import load_model
 from lipcheck.formats.checkpoint.scaling import scaled_module
 from lipcheck.formats.model import Model
 from lipcheck.gate import Limits
+from lipcheck.graph import Graph
+from lipcheck.measurement.decision import decide
+from lipcheck.measurement.measure import Measurement, measure
+from lipcheck.measurement.problem import problem_of
+from lipcheck.options.samples import Samples
+from lipcheck.options.settings import Settings
 from lipcheck.report import IN_TRAINING
+from lipcheck.rewrite.rescale import Drift, measure_drift
 from lipcheck.search.branching.assess import FEW_INPUTS
+from lipcheck.search.lower import steepest_secant
 
 _GAP = 0.05
 _SEARCH_SHARE = 0.25
@@ -78,3 +83,19 @@ def branched_bound(model: Model, settings: Settings, known: Measurement, excess:
         return None
     with deadline.share(_SEARCH_SHARE):
         return measure(model, replace(settings, tight=True, gap=_GAP, gains=False))
+
+
+def drift_on(
+    samples: Samples | None, old: Graph | None, new: Graph | None, alpha: float | None
+) -> Drift | None:
+    """None without samples, or where a model cannot be run."""
+    if samples and old and new:
+        with suppress(ModelError):
+            return measure_drift(old, new, [samples.x], samples.y, alpha)
+    return None
+
+
+def observed_slope(model: Model, settings: Settings) -> float | None:
+    problem = problem_of(model, replace(settings, any_size=False))
+    witness = steepest_secant(problem, settings.effort(), thorough=False)
+    return witness.slope if witness else None

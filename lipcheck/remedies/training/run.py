@@ -8,19 +8,19 @@ from dataclasses import replace
 
 import torch
 
-from lipcheck.api.measure import Measurement
-from lipcheck.api.problem import graph_of, problem_of
-from lipcheck.api.remedy import bound_of, checked_hard, require_time_left
-from lipcheck.api.settings import Settings
-from lipcheck.api.storage import Storage
-from lipcheck.api.surroundings import used_outside
-from lipcheck.api.training_task import Task
 from lipcheck.errors import RewriteError
 from lipcheck.formats.checkpoint.store import some
 from lipcheck.formats.model import Model
 from lipcheck.gate import Limits
 from lipcheck.graph import Graph
+from lipcheck.measurement.measure import Measurement
+from lipcheck.measurement.problem import graph_of, problem_of
+from lipcheck.options.settings import Settings
 from lipcheck.proof.cost import multiplications
+from lipcheck.remedies.surroundings import used_outside
+from lipcheck.remedies.targets import bound_of, checked_hard, require_time_left
+from lipcheck.remedies.training.task import Task
+from lipcheck.storage.drafts import Storage
 from lipcheck.training.bound import LogBound
 from lipcheck.training.fitting import Fitting, Stage
 from lipcheck.training.layout import Layout, Values, find_layout

@@ -1,0 +1,1 @@
+"""The options of the public functions, read and checked."""

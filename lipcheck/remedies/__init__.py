@@ -1,0 +1,1 @@
+"""Brings a model to a target. Each new model is stored, read back and proved."""

@@ -1,0 +1,1 @@
+"""What `finetune` trains on, what it keeps, and how the result is proved."""

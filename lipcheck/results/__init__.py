@@ -1,0 +1,1 @@
+"""What `normalize`, `finetune` and `implicit` return."""

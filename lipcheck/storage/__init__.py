@@ -1,0 +1,1 @@
+"""Where a run's files go, and how a new model gets there."""
