@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from lipcheck.results.conversion import Candidate, Conversion, NewLayer
     from lipcheck.results.finetuning import Finetuning
     from lipcheck.results.normalization import Normalization
-    from lipcheck.rewrite.rescale import Drift
+    from lipcheck.rewrite.rescale.drift import Drift
     from lipcheck.search.norms.power import PowerIteration, power_iteration
 
 __all__ = [
@@ -60,22 +60,10 @@ _HOMES = {
     "results.finetuning": ("Finetuning",),
     "results.normalization": ("Normalization",),
     "formats.model": ("Model",),
-    "report": (
-        "Certification",
-        "Change",
-        "Check",
-        "Comparison",
-        "Gains",
-        "Layer",
-        "Network",
-        "Readings",
-        "Report",
-        "Source",
-    ),
-    "rewrite.rescale": ("Drift",),
+    "rewrite.rescale.drift": ("Drift",),
     "search.norms.power": ("PowerIteration", "power_iteration"),
 }
-"""Any other name is a function with a module of its own in `api`."""
+"""Any other class is in `report`, and any other function has a module of its own in `api`."""
 
 
 def __getattr__(name: str) -> Any:
@@ -85,7 +73,8 @@ def __getattr__(name: str) -> Any:
     with _interrupts.deferred():
         if name == "nn":
             return import_module("lipcheck.nn")
-        home = next((home for home, names in _HOMES.items() if name in names), f"api.{name}")
+        usual = "report" if name[0].isupper() else f"api.{name}"
+        home = next((home for home, names in _HOMES.items() if name in names), usual)
         return getattr(import_module(f"lipcheck.{home}"), name)
 
 

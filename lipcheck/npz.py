@@ -56,23 +56,28 @@ class Archive:
                 f"{self._path} unpacks to {size >> 20:,} MiB of 8-byte numbers, past the limit of "
                 f"{most >> 20:,} MiB for a file of its size. {advice}."
             )
-        return {name: self._array(member) for name, member in members.items()}
+        return {name: array_of(self._zip, member) for name, member in members.items()}
 
     def _widened(self, member: zipfile.ZipInfo) -> int:
         # zipfile unpacks other methods without a limit on the result.
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise ValueError(f"'{member.filename}' is not packed as numpy packs")
-        with self._zip.open(member) as stream:
-            start = io.BytesIO(stream.read(_LONGEST_HEADER))
-        read_header = (
-            npy.read_array_header_1_0 if npy.read_magic(start) == (1, 0) else npy.read_array_header_2_0
-        )
-        shape, _, dtype = read_header(start)
+        shape, dtype, _ = header_of(self._zip, member)
         return abs(math.prod(shape)) * max(dtype.itemsize, 8)
 
-    def _array(self, member: zipfile.ZipInfo) -> np.ndarray:
-        with self._zip.open(member) as stream:
-            return npy.read_array(stream, allow_pickle=False)
+
+def header_of(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[tuple[int, ...], np.dtype, int]:
+    """The shape and type that a member declares, and how many bytes follow its header."""
+    with archive.open(member) as stream:
+        start = io.BytesIO(stream.read(_LONGEST_HEADER))
+    read_header = npy.read_array_header_1_0 if npy.read_magic(start) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(start)
+    return shape, dtype, member.file_size - start.tell()
+
+
+def array_of(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
+    with archive.open(member) as stream:
+        return npy.read_array(stream, allow_pickle=False)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from decimal import Decimal
 from typing import Any, Literal
 
-from lipcheck.errors import UsageError
+from lipcheck.errors import RewriteError, UsageError
 from lipcheck.rounding import power_of_ten
 
 SCHEMA = 1
@@ -229,6 +229,14 @@ def require_eval_mode(assumptions: Collection[str]) -> None:
             "The module is in training mode, where it acts differently from eval mode, as BatchNorm and "
             "Dropout do. Bounds are for eval mode: call .eval() on it first."
         )
+
+
+def require_bound(report: Report, consequence: str, *advice: str) -> None:
+    network = report.network
+    if network.status != "certified":
+        more = f" (and {len(network.reasons) - 1} more)" if len(network.reasons) > 1 else ""
+        finding = f"The model is {network.status}, so {consequence}. In the way: {network.reasons[0]}{more}."
+        raise RewriteError(" ".join((finding, *report.notices, *advice)))
 
 
 def missing_flag(report: Report) -> str:

@@ -10,9 +10,7 @@ from lipcheck.errors import RewriteError
 from lipcheck.formats.implicit.module import ImplicitModel
 from lipcheck.formats.model import Model
 from lipcheck.results.conversion import Candidate, Conversion, NewLayer
-from lipcheck.rewrite.implicit import (
-    Replacement,
-)
+from lipcheck.rewrite.implicit.candidates import Replacement
 from lipcheck.rewrite.implicit.distil import proved_gain
 
 

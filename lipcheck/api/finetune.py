@@ -9,7 +9,7 @@ import torch
 
 from lipcheck import deadline
 from lipcheck.api.finetuning import finetuning_of
-from lipcheck.errors import ModelError, RewriteError, SettingError
+from lipcheck.errors import ModelError, SettingError
 from lipcheck.files import File
 from lipcheck.formats.checkpoint.scaling import scaled_module
 from lipcheck.formats.model import Model
@@ -22,7 +22,7 @@ from lipcheck.options.settings import Settings, positive
 from lipcheck.remedies.targets import bound_of, in_eval_mode
 from lipcheck.remedies.training.run import Run
 from lipcheck.remedies.training.task import task_for
-from lipcheck.report import Report, missing_flag
+from lipcheck.report import missing_flag, require_bound
 from lipcheck.results.finetuning import Finetuning, Keep
 from lipcheck.storage.destinations import destination_for
 from lipcheck.storage.drafts import storage
@@ -80,7 +80,7 @@ def finetune(
     with storage(model, module, destination, in_place=in_place, dry_run=False) as place:
         with deadline.share(0.5):  # The rest is for training.
             original = bound_of(model, settings, tight=False, observe=True)
-            _require_bound(original.report)
+            require_bound(original.report, "there is no bound to train against")
             run = Run(model, graph, settings, place, original)
             met, original = run.meets(goal, tolerance, task), run.measured
         if met:
@@ -114,13 +114,3 @@ def _opened(module_or_path: ModelLike, settings: Settings, data: Any) -> tuple[M
         flag = missing_flag(bound_of(model, settings, tight=False).report)
         raise ModelError(f"The file holds only weights, and training needs the model. Give {flag}.")
     return model, graph
-
-
-def _require_bound(report: Report) -> None:
-    network = report.network
-    if network.status != "certified":
-        more = f" (and {len(network.reasons) - 1} more)" if len(network.reasons) > 1 else ""
-        raise RewriteError(
-            f"The model is {network.status}, so there is no bound to train against. "
-            f"In the way: {network.reasons[0]}{more}. {' '.join(report.notices)}".rstrip()
-        )

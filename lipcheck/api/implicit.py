@@ -28,16 +28,11 @@ from lipcheck.remedies.swapping import (
 )
 from lipcheck.remedies.targets import drift_on
 from lipcheck.results.conversion import Conversion
-from lipcheck.rewrite.implicit import (
-    collapsed,
-    count_parameters,
-    distil,
-    is_onnx,
-    select,
-    survey_layers,
-    swapped,
-)
+from lipcheck.rewrite.implicit.candidates import collapsed, select, survey_layers
+from lipcheck.rewrite.implicit.distil import distil
 from lipcheck.rewrite.implicit.saving import stored
+from lipcheck.rewrite.implicit.size import count_parameters
+from lipcheck.rewrite.implicit.swap import is_onnx, swapped
 from lipcheck.storage.destinations import implicit_destination
 from lipcheck.storage.drafts import as_saved, drafted
 

@@ -9,11 +9,8 @@ from lipcheck.remedies.targets import (
     observed_slope,
 )
 from lipcheck.results.normalization import Normalization
-from lipcheck.rewrite.rescale import (
-    Outcome,
-    Trial,
-    scales_logits,
-)
+from lipcheck.rewrite.rescale.homogeneity import scales_logits
+from lipcheck.rewrite.rescale.trial import Outcome, Trial
 
 
 def normalization_of(

@@ -3,10 +3,9 @@
 from pathlib import Path
 
 import lipcheck
-from lipcheck.cli.command import command
+from lipcheck.cli.command import command, require_options
 from lipcheck.cli.options import ANALYSIS, LOADING, Section, option
 from lipcheck.config import Job
-from lipcheck.errors import UsageError
 from lipcheck.render import Document
 from lipcheck.render.certify import certification_document
 
@@ -29,6 +28,5 @@ from lipcheck.render.certify import certification_document
 )
 def certify(job: Job) -> Document:
     """Prove how far each sample is from a change of class."""
-    if missing := [f"--{name}" for name in ("data", "radius") if name not in job.options]:
-        raise UsageError(f"`lipcheck certify` needs {' and '.join(missing)}, as a flag or in the config.")
+    require_options(job, "certify", "data", "radius")
     return certification_document(lipcheck.certify(job.model, **job.options))

@@ -82,6 +82,11 @@ def command(
     return decorate
 
 
+def require_options(job: Job, command: str, *names: str) -> None:
+    if missing := [f"--{name}" for name in names if name not in job.options]:
+        raise UsageError(f"`lipcheck {command}` needs {' and '.join(missing)}, as a flag or in the config.")
+
+
 def _purpose(work: Work, flags: dict[str, Any]) -> str:
     """The same on every rank of a launch, where each may have a device of its own."""
     return repr((work.__name__, sorted(item for item in flags.items() if item[0] != "device")))

@@ -3,10 +3,9 @@
 from pathlib import Path
 
 import lipcheck
-from lipcheck.cli.command import command
+from lipcheck.cli.command import command, require_options
 from lipcheck.cli.options import ANALYSIS, CERTIFICATE, LOADING, PROBLEM, SEARCH, TOLERANCE, option, switch
 from lipcheck.config import Job
-from lipcheck.errors import UsageError
 from lipcheck.render import Document
 from lipcheck.render.finetune import finetuning_document
 
@@ -29,6 +28,5 @@ from lipcheck.render.finetune import finetuning_document
 )
 def finetune(job: Job) -> Document:
     """Train a model until it is proved to meet a target, keeping its outputs."""
-    if "target" not in job.options:
-        raise UsageError("`lipcheck finetune` needs --target, as a flag or in the config.")
+    require_options(job, "finetune", "target")
     return finetuning_document(lipcheck.finetune(job.model, **job.options))

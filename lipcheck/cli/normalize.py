@@ -3,10 +3,9 @@
 from pathlib import Path
 
 import lipcheck
-from lipcheck.cli.command import command
+from lipcheck.cli.command import command, require_options
 from lipcheck.cli.options import ANALYSIS, CERTIFICATE, LOADING, PROBLEM, SEARCH, TOLERANCE, option, switch
 from lipcheck.config import Job
-from lipcheck.errors import UsageError
 from lipcheck.render import Document
 from lipcheck.render.normalize import normalization_document
 
@@ -31,6 +30,5 @@ from lipcheck.render.normalize import normalization_document
 )
 def normalize(job: Job) -> Document:
     """Rescale a model so that it is proved to meet a target."""
-    if "target" not in job.options:
-        raise UsageError("`lipcheck normalize` needs --target, as a flag or in the config.")
+    require_options(job, "normalize", "target")
     return normalization_document(lipcheck.normalize(job.model, **job.options))

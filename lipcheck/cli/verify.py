@@ -4,10 +4,9 @@ from pathlib import Path
 
 import lipcheck
 from lipcheck.cli.check import LIMITS
-from lipcheck.cli.command import command
+from lipcheck.cli.command import command, require_options
 from lipcheck.cli.options import ANALYSIS, LOADING, PROBLEM, SEARCH, option
 from lipcheck.config import Job
-from lipcheck.errors import UsageError
 from lipcheck.render import Document
 from lipcheck.render.report import report_document
 
@@ -26,8 +25,7 @@ _FOR_CHECK = ("tight", "gap", "timeout")
 )
 def verify(job: Job) -> Document:
     """Replay a saved proof, with no search."""
-    if "certificate" not in job.options:
-        raise UsageError("`lipcheck verify` needs --certificate, as a flag or in the config.")
+    require_options(job, "verify", "certificate")
     options = {
         name: value
         for name, value in job.options.items()

@@ -1,6 +1,7 @@
 """Tells a file's format from its content, and refuses what is no model."""
 
 import gzip
+import json
 import re
 import zipfile
 import zlib
@@ -9,7 +10,6 @@ from typing import Literal
 
 from lipcheck.errors import ModelError
 from lipcheck.formats.tensorflow import refuse_keras_archive, refuse_saved_model, refuse_tensorflow
-from lipcheck.formats.text import decoded
 
 Format = Literal[
     "onnx", "pytorch", "pytorch-legacy", "pickle", "stable-baselines3", "torchscript", "pt2",
@@ -22,7 +22,7 @@ FREE_INFLATED_BYTES = 2**28
 POLICY = "policy.pth"
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
-_GZIP, _ONNX_VERSION_FIELD = b"\x1f\x8b", b"\x08"
+GZIP, _ONNX_VERSION_FIELD = b"\x1f\x8b", b"\x08"
 _ZIP, _SAFETENSORS = b"PK\x03\x04", b"\0\0\0\0{"
 _NNET = re.compile(r'[\s,;"]*(//|([0-9]+[,;" \t]+){3}[0-9]+[,;" \t]*([\r\n]|//))')
 """A comment, or the four counts of the first line."""
@@ -52,9 +52,9 @@ def detect(path: Path) -> Format:
         return "shards"
     if _NNET.match(decoded(head)):
         return "nnet"
-    if head.startswith(_GZIP) and _is_packed_checkpoint(path):
+    if head.startswith(GZIP) and _is_packed_checkpoint(path):
         raise ModelError(f"{path} is compressed, and only ONNX is read that way. Unpack it first.")
-    if head.startswith((_ONNX_VERSION_FIELD, _GZIP)) or ".onnx" in path.name.lower():
+    if head.startswith((_ONNX_VERSION_FIELD, GZIP)) or ".onnx" in path.name.lower():
         return "onnx"
     if path.suffix.lower() == ".nnet":
         return "nnet"  # so that its reader names the line that is wrong
@@ -63,6 +63,11 @@ def detect(path: Path) -> Format:
     raise ModelError(
         f"{path} is not a model file of a known kind: {_SUPPORTED}. Export the model to one of those."
     )
+
+
+def decoded(data: bytes) -> str:
+    """UTF-8, or what a byte order mark says. Only comments can hold other bytes, so they do no harm."""
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def _is_packed_checkpoint(path: Path) -> bool:

@@ -84,7 +84,7 @@ def _read_path(path: Path, request: Request) -> Model:
         raise UsageError(f"{path} holds its own graph, so --arch does not apply. Leave it out.")
     _require_choice(path, kind, request)
     if kind == "onnx":
-        from lipcheck.formats.onnx import read_onnx
+        from lipcheck.formats.onnx.reader import read_onnx
 
         return read_onnx(path, request)
     if kind in ("nnet", "matlab", "npz"):

@@ -5,9 +5,11 @@ The `vnnlib` package parses only version 2 of the language, and published proper
 
 from __future__ import annotations
 
+import gzip
 import itertools
 import math
 import re
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import localcontext
@@ -18,9 +20,9 @@ import torch
 from torch import Tensor
 
 from lipcheck.errors import UsageError
+from lipcheck.formats.detect import GZIP, decoded
 from lipcheck.formats.polytopes import Polytopes, sparse
 from lipcheck.formats.smtlib import ARITHMETIC, NUMBER, Form, add, commands, linear, split
-from lipcheck.formats.text import decoded, first_bytes
 
 MOST_BYTES = 2**25
 MOST_LIMITS = 5_000_000
@@ -46,36 +48,24 @@ class Hull:
     """How the hull is larger than the property's own region."""
     region: Polytopes
 
-    @property
-    def cases(self) -> list[tuple[Tensor, Tensor]]:
-        """The box around each member of the union."""
-        return list(zip(self.region.los, self.region.his, strict=True))
-
-    def contains(self, points: Tensor) -> Tensor:
-        """For each row, whether it surely meets the conditions on the inputs."""
-        return self.region.contains(points)
-
-
-def is_vnnlib(path: Path) -> bool:
-    try:
-        return path.is_file() and decoded(first_bytes(path, 2**12)).lstrip().startswith((";", "("))
-    except (OSError, ValueError):
-        return False
-
 
 def read_vnnlib(path: Path) -> Hull:
     """Conditions on outputs say what is to be verified there, and play no part."""
     try:
-        if len(data := first_bytes(path, MOST_BYTES + 1)) > MOST_BYTES:
+        with path.open("rb") as file:
+            data = (gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP) else file).read(
+                MOST_BYTES + 1
+            )
+        if len(data) > MOST_BYTES:
             raise ValueError(f"it is past the limit of {MOST_BYTES:,} bytes")
         with localcontext(ARITHMETIC):
             return _Property(commands(decoded(data))).hull(path.name)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
-    except ValueError as error:
+    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise UsageError(
             f"{path} gives no range as a VNN-LIB property: {error}. Mend it, or give an .npz with lo and hi."
         ) from error
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
 
 
 class _Property:

@@ -11,7 +11,7 @@ from torch.linalg import vector_norm
 from torch.nn.utils import parametrize
 
 from lipcheck.errors import ModelError, UsageError
-from lipcheck.nn.edits import Editable, Edits
+from lipcheck.nn.edits import Editable, Edits, unhook
 from lipcheck.nn.implicit import working_dtype
 from lipcheck.nn.operators import InputShape, Operator, Weight, operators_of
 from lipcheck.search.norms.power import evaluating, power_iteration
@@ -190,7 +190,7 @@ def freeze(model: Module) -> Module:
     for weight, value in values.items():
         _make_plain(weight.layer, weight.attribute, value, uses)
     for module in model.modules():
-        _unhook(module)
+        unhook(module)
     return model
 
 
@@ -198,14 +198,6 @@ def _users_of(layer: nn.Module, model: nn.Module) -> list[nn.Module]:
     """The modules whose forward pass reads the layer's weight. Attention never calls its last layer."""
     attentions = (each for each in model.modules() if isinstance(each, nn.MultiheadAttention))
     return [layer, *(each for each in attentions if each.out_proj is layer)]
-
-
-def _unhook(module: nn.Module) -> None:
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for key, hook in list(hooks.items()):
-            if isinstance(getattr(hook, "__self__", None), Edits):
-                del hooks[key]
-                module._forward_hooks_always_called.pop(key, None)
 
 
 def _constraints_in(model: nn.Module) -> dict[Weight, NormConstraint]:

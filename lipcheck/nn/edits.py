@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor, nn
@@ -58,6 +59,15 @@ class Edits:
             )
         stored.data.copy_(computed.detach())
         return stored
+
+
+def unhook(module: nn.Module, in_use: Collection[Edits] = ()) -> None:
+    """The hooks of a constraint that is baked in would keep a pickle from loading without trust."""
+    for hooks in module._forward_pre_hooks, module._forward_hooks:
+        for key, hook in list(hooks.items()):
+            if isinstance(owner := getattr(hook, "__self__", None), Edits) and owner not in in_use:
+                del hooks[key]
+                module._forward_hooks_always_called.pop(key, None)
 
 
 def _leaf(tensor: Tensor) -> Tensor:

@@ -28,9 +28,9 @@ from lipcheck.remedies.surroundings import without_holds
 from lipcheck.remedies.targets import bound_of, observed_slope
 from lipcheck.remedies.training.run import layout_for
 from lipcheck.remedies.training.task import rows_for
-from lipcheck.rewrite.rescale import Outcome, Trial
 from lipcheck.rewrite.rescale.equalization import constraints_for
 from lipcheck.rewrite.rescale.layerwise import sources_of, with_factors
+from lipcheck.rewrite.rescale.trial import Outcome, Trial
 from lipcheck.storage.drafts import Storage, storage
 from lipcheck.storage.footprint import default_output
 from lipcheck.training.layout import constants_in

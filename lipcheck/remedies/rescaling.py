@@ -26,23 +26,15 @@ from lipcheck.remedies.targets import (
     bound_of,
     branched_bound,
     checked,
-    checked_hard,
+    proof_of,
     require_time_left,
 )
 from lipcheck.report import missing_flag
-from lipcheck.rewrite.rescale import (
-    Goal,
-    Outcome,
-    Trial,
-    meets_product,
-    random_inputs,
-    require_multiple,
-    require_varying,
-    rescale_layers,
-    rescale_network,
-    rescale_product,
-    spread_left_on,
-)
+from lipcheck.rewrite.rescale.drift import random_inputs, require_multiple, require_varying, spread_left_on
+from lipcheck.rewrite.rescale.layerwise import rescale_layers
+from lipcheck.rewrite.rescale.product import meets_product, rescale_product
+from lipcheck.rewrite.rescale.trial import Goal, Outcome, Trial
+from lipcheck.rewrite.rescale.uniform import rescale_network
 from lipcheck.storage.drafts import Storage
 
 _LOOSE, _VERY_LOOSE = 2.0, 20.0
@@ -74,8 +66,8 @@ class Rescaling:
         first = bound_of(self.model, self.settings, tight=False, observe=not self.exact)
         linear_layers_matching(first.report.layers, globs)
         limits = Limits.of(max_layer=dict.fromkeys(globs or ["*"], self.target), tolerance=self.tolerance)
-        if not self.exact and (verdict := checked_hard(self.model, self.settings, limits, first)).passed:
-            return self._unchanged(verdict.measured, None)
+        if not self.exact and (proof := proof_of(limits, self.model, self.settings, first)):
+            return self._unchanged(proof, None)
         return self.layers_from(first, globs)
 
     def layers_from(self, first: Measurement, globs: Sequence[str]) -> tuple[Trial, Outcome]:
@@ -100,13 +92,13 @@ class Rescaling:
         model, settings = self.model, self.settings
         limits = Limits.of(max_bound=self.target, tolerance=self.tolerance)
         first = bound_of(model, settings, tight=False, observe=True)
-        if not self.exact and (verdict := checked_hard(model, settings, limits, first)).passed:
-            return self._unchanged(verdict.measured, 1.0)
+        if not self.exact and (proof := proof_of(limits, model, settings, first)):
+            return self._unchanged(proof, 1.0)
         require_plain_function(settings)
         # Scaling a loose bound down to the target would take the outputs far below it.
         if branched := branched_bound(model, settings, first, _LOOSE if settings.tight else _VERY_LOOSE):
             hard, strict = replace(settings, tight=True), Limits.of(max_bound=self.target)
-            goal = self._goal_proved_by(lambda stored: checked(stored, hard, strict).measured)
+            goal = self._goal_proved_by(lambda stored: checked(stored, hard, strict)[0])
             return self.network_from(branched, goal)
         return self.network_from(bound_of(model, settings, tight=True) if settings.tight else first)
 

@@ -14,7 +14,7 @@ from lipcheck.formats import load_model
 from lipcheck.formats.model import Model
 from lipcheck.graph import Graph, Node
 from lipcheck.ops.assembly import constants_of
-from lipcheck.rewrite.rescale import random_inputs, require_varying
+from lipcheck.rewrite.rescale.drift import random_inputs, require_varying
 
 _SHIFT = 0.75
 

@@ -13,9 +13,7 @@ from lipcheck.measurement.problem import graph_of
 from lipcheck.ops.implicit import MonotoneEquilibrium
 from lipcheck.options.samples import Samples
 from lipcheck.options.settings import Settings
-from lipcheck.rewrite.implicit import (
-    Replacement,
-)
+from lipcheck.rewrite.implicit.candidates import Replacement
 from lipcheck.rewrite.implicit.distil import proved_gain
 from lipcheck.rewrite.rescale.drift import spread_left
 

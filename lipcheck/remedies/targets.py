@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from lipcheck import deadline
 from lipcheck.errors import ModelError, SettingError
@@ -17,8 +17,8 @@ from lipcheck.measurement.measure import Measurement, measure
 from lipcheck.measurement.problem import problem_of
 from lipcheck.options.samples import Samples
 from lipcheck.options.settings import Settings
-from lipcheck.report import IN_TRAINING
-from lipcheck.rewrite.rescale import Drift, measure_drift
+from lipcheck.report import IN_TRAINING, Report
+from lipcheck.rewrite.rescale.drift import Drift, measure_drift
 from lipcheck.search.branching.assess import FEW_INPUTS
 from lipcheck.search.lower import steepest_secant
 
@@ -32,12 +32,6 @@ def in_eval_mode(model: Model) -> Model:
     if IN_TRAINING not in model.assumptions:
         return model
     return load_model(scaled_module(model.to_module(), {}).eval(), model.request)
-
-
-@dataclass(frozen=True)
-class Verdict:
-    measured: Measurement
-    passed: bool
 
 
 def require_time_left() -> None:
@@ -56,23 +50,23 @@ def bound_of(model: Model, settings: Settings, *, tight: bool, observe: bool = F
         return measure(model, replace(settings, tight=tight, gap=None, gains=False), observe=observe)
 
 
-def checked(model: Model, settings: Settings, limits: Limits, first: Measurement | None = None) -> Verdict:
+def checked(
+    model: Model, settings: Settings, limits: Limits, first: Measurement | None = None
+) -> tuple[Measurement, Report]:
     """`check` with these settings."""
     with deadline.share(2 * _SEARCH_SHARE):
-        measured, report = decide(model, settings, limits, None, first=first)
-    return Verdict(measured, report.passed)
+        return decide(model, settings, limits, None, first=first)
 
 
-def checked_hard(model: Model, settings: Settings, limits: Limits, first: Measurement) -> Verdict:
-    """`check`, and then `check --tight` if that may still pass. `first` is the default bound, observed."""
+def proof_of(limits: Limits, model: Model, settings: Settings, first: Measurement) -> Measurement | None:
+    """By `check`, and then `check --tight` if that may still pass. `first` is the default bound, observed."""
     with deadline.share(_SEARCH_SHARE):
-        verdict = checked(model, first.settings, limits, first)
-    network = verdict.measured.report.network
-    if verdict.passed or limits.max_bound is None or network.status != "certified":
-        return verdict
-    if (network.lower or 0.0) > limits.max_bound * (1 + limits.tolerance):
-        return verdict
-    return checked(model, replace(settings, tight=True), limits)
+        measured, report = checked(model, first.settings, limits, first)
+    network, most = measured.report.network, limits.max_bound
+    is_open = not report.passed and network.status == "certified"
+    if is_open and most is not None and not (network.lower or 0.0) > most * (1 + limits.tolerance):
+        measured, report = checked(model, replace(settings, tight=True), limits)
+    return measured if report.passed else None
 
 
 def branched_bound(model: Model, settings: Settings, known: Measurement, excess: float) -> Measurement | None:

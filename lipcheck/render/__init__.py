@@ -5,21 +5,10 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import TextIO
 
-from lipcheck.render.document import Bar, Case, Chart, Commands, Document, Mark, Paragraph, Table, printable
+from lipcheck.render.document import Commands, Document, Paragraph, printable
 from lipcheck.report import SCHEMA
 
-__all__ = [
-    "Bar",
-    "Case",
-    "Chart",
-    "Commands",
-    "Document",
-    "Mark",
-    "Paragraph",
-    "Table",
-    "printable",
-    "render",
-]
+__all__ = ["Commands", "Document", "Paragraph", "printable", "render"]
 
 
 def render(documents: Sequence[Document], format: str, *, screen: TextIO | None = None) -> str:

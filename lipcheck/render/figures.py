@@ -2,7 +2,7 @@
 
 from decimal import MAX_EMAX, MIN_EMIN, ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context, Decimal
 
-from lipcheck.report import magnitude
+from lipcheck.report import Network, magnitude
 
 DIGITS = 5
 
@@ -29,3 +29,7 @@ def _spell(number: Decimal | None, rounding: str, digits: int, *, trim: bool = F
     context = Context(prec=digits, rounding=rounding, Emax=MAX_EMAX, Emin=MIN_EMIN)
     rounded = context.normalize(number) if trim or not number else context.plus(number)
     return f"{rounded:f}" if -4 <= rounded.adjusted() < max(digits, 6) else f"{rounded:e}".replace("+", "")
+
+
+def network_bound(network: Network) -> str:
+    return up(network.upper, network.log10_upper) if network.status == "certified" else network.status

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from lipcheck.render.document import Block, Case, Document, Paragraph, Table
 from lipcheck.render.facts import facts_of, scope_of, title_of
-from lipcheck.render.figures import nearest, up
+from lipcheck.render.figures import nearest, network_bound, up
 from lipcheck.report import Report
 
 if TYPE_CHECKING:
@@ -18,7 +18,8 @@ def conversion_document(result: Conversion) -> Document:
     before, after = result.before, result.after
     if before is None or after is None:
         return _listing(result)
-    summary: list[Block] = [_comparison(result, before, after), *_function(result), *_drift(result)]
+    old, new = network_bound(before.network), network_bound(after.network)
+    summary: list[Block] = [_comparison(result, before, old, new), *_function(result), *_drift(result)]
     summary += [Paragraph(f"Assumed: {assumption}", "faint") for assumption in after.assumptions]
     summary.append(Paragraph(f"Wrote {result.output}" if result.output else "Dry run: nothing was written."))
     return Document(
@@ -28,7 +29,7 @@ def conversion_document(result: Conversion) -> Document:
         summary=summary,
         facts=facts_of(result.model, before.input_shapes, before.options),
         notices=result.notices,
-        cases=[Case("implicit", f"Network bound: {_bound(before)} before, {_bound(after)} after.")],
+        cases=[Case("implicit", f"Network bound: {old} before, {new} after.")],
     )
 
 
@@ -63,13 +64,8 @@ def _new_layers(result: Conversion) -> Table:
     return Table("Implicit layers", ("Layer", "Replaces", "Form", "l2 bound"), rows, text_columns=3)
 
 
-def _bound(report: Report) -> str:
-    network = report.network
-    return up(network.upper, network.log10_upper) if network.status == "certified" else network.status
-
-
-def _comparison(result: Conversion, before: Report, after: Report) -> Table:
-    rows = [(f"Network bound ({scope_of(before.options)})", _bound(before), _bound(after))]
+def _comparison(result: Conversion, before: Report, old: str, new: str) -> Table:
+    rows = [(f"Network bound ({scope_of(before.options)})", old, new)]
     if result.parameters:
         rows.append(("Parameters", f"{result.parameters[0]:,}", f"{result.parameters[1]:,}"))
     if (drift := result.drift) and drift.accuracy_before is not None and drift.accuracy_after is not None:

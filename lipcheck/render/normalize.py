@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from lipcheck.render.document import Case, Document, Paragraph, Table, Tone
 from lipcheck.render.facts import facts_of, scope_of, title_of
-from lipcheck.render.figures import down, nearest, up
+from lipcheck.render.figures import down, nearest, network_bound, up
 from lipcheck.report import Network
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def _layers(result: Normalization) -> Table:
 def _network(network: Network) -> str:
     if network.status == "weights-only":
         return up(network.product, network.log10_product)
-    return up(network.upper, network.log10_upper) if network.status == "certified" else network.status
+    return network_bound(network)
 
 
 def _bound(result: Normalization) -> str:

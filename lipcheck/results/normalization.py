@@ -9,7 +9,7 @@ from torch import nn
 
 from lipcheck.report import Report
 from lipcheck.results.base import Result
-from lipcheck.rewrite.rescale import Drift
+from lipcheck.rewrite.rescale.drift import Drift
 
 
 @dataclass(frozen=True, kw_only=True)

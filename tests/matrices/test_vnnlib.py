@@ -8,7 +8,7 @@ import torch
 
 from lipcheck.errors import UsageError
 from lipcheck.formats import smtlib, vnnlib
-from lipcheck.formats.vnnlib import is_vnnlib, read_vnnlib
+from lipcheck.formats.vnnlib import read_vnnlib
 
 DECLARED = "; a (comment\n" + "".join(f"(declare-const {name} Real)\n" for name in ("X_1", "X_0", "Y_0"))
 SECOND = "(assert (<= X_1 4))\n(assert (>= X_1 3))\n"
@@ -33,7 +33,7 @@ def read(tmp_path, content):
 )
 def test_spellings_of_one_box(tmp_path, first):
     hull = read(tmp_path, f"{DECLARED}{SECOND}(assert {first})")
-    assert (hull.lo.tolist(), hull.hi.tolist(), len(hull.cases), hull.notices) == ([-0.5, 3], [2, 4], 1, ())
+    assert (hull.lo.tolist(), hull.hi.tolist(), hull.is_box, hull.notices) == ([-0.5, 3], [2, 4], True, ())
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,11 @@ def test_spellings_of_one_box(tmp_path, first):
 )
 def test_ways_to_save_it(tmp_path, content):
     assert read(tmp_path, content).hi.tolist() == [2, 4]
-    assert is_vnnlib(tmp_path / "property")
+
+
+def test_a_truncated_gzip_is_named(tmp_path):
+    with pytest.raises(UsageError, match="Compressed file ended"):
+        read(tmp_path, gzip.compress(PLAIN.encode())[:-12])
 
 
 def test_the_second_version_of_the_language(tmp_path):
@@ -62,7 +66,7 @@ def test_the_second_version_of_the_language(tmp_path):
 def test_a_hull_says_that_it_is_one(tmp_path):
     hull = read(tmp_path, f"{DECLARED}{SECOND}(assert (or (<= 0 X_0 1) (= X_0 7)))")
     assert (hull.lo[0], hull.hi[0], hull.is_box) == (0, 7, False)
-    assert [(lo.tolist(), hi.tolist()) for lo, hi in hull.cases] == [([0, 3], [1, 4]), ([7, 3], [7, 4])]
+    assert (hull.region.los.tolist(), hull.region.his.tolist()) == ([[0, 3], [7, 3]], [[1, 4], [7, 4]])
     assert "hull of the 2 boxes" in hull.notices[0]
     assert "left out" in read(tmp_path, PLAIN + "(assert (<= (+ X_0 X_1) 3))").notices[0]
 
@@ -103,7 +107,7 @@ def test_the_hull_is_that_of_the_points_which_meet_a_random_formula(tmp_path):
             hull = on_a_square(tmp_path, text)
             assert hull.lo.tolist() == [min(axis) for axis in zip(*points, strict=True)]
             assert hull.hi.tolist() == [max(axis) for axis in zip(*points, strict=True)]
-            assert hull.contains(torch.tensor(grid).double()).tolist() == list(map(holds, grid))
+            assert hull.region.contains(torch.tensor(grid).double()).tolist() == list(map(holds, grid))
 
 
 def test_a_point_is_inside_only_if_it_meets_a_random_formula(tmp_path):
@@ -115,7 +119,7 @@ def test_a_point_is_inside_only_if_it_meets_a_random_formula(tmp_path):
         text, holds = random_formula(rng, 2, relations, [(1, 0), (0, 1), (-1, 0), (1, 1), (2, -1)])
         if (truth := torch.tensor(list(map(holds, points)))).any():
             hull, x = on_a_square(tmp_path, text), torch.tensor(points, dtype=torch.float64)
-            inside, in_hull = hull.contains(x), ((hull.lo <= x) & (x <= hull.hi)).all(1)
+            inside, in_hull = hull.region.contains(x), ((hull.lo <= x) & (x <= hull.hi)).all(1)
             assert (inside <= truth).all() and (truth <= in_hull).all()
             assert inside[25:].equal(truth[25:])  # Only on an edge can it not tell.
             assert not hull.is_box or in_hull.equal(truth)
@@ -127,7 +131,7 @@ def test_a_point_is_inside_only_if_it_meets_a_random_formula(tmp_path):
 )
 def test_no_point_is_inside_a_condition_that_is_not_understood(tmp_path, text):
     hull = read(tmp_path, PLAIN + text)
-    assert not hull.is_box and not hull.contains(torch.tensor([[1.0, 3.5]]))
+    assert not hull.is_box and not hull.region.contains(torch.tensor([[1.0, 3.5]]))
 
 
 def test_any_two_terms_may_be_the_equal_ones(tmp_path):

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from lipcheck.formats.checkpoint.layouts import Effective, effective_tensors
 from lipcheck.formats.checkpoint.store import Edits, StateDict, in_memory
 from lipcheck.formats.model import Change, not_stored
 from lipcheck.nn.edits import Edits as LentEdits
+from lipcheck.nn.edits import unhook
 
 MOST_ROUNDING = 0.01
 """The error allowed in a scaled tensor, as a share of its length. bfloat16 alone can cost 0.004."""
@@ -176,19 +177,10 @@ def scale_module(module: nn.Module, changes: Mapping[str, Change]) -> None:
         each for layer in module.modules() for each in vars(layer).values() if isinstance(each, LentEdits)
     }
     for layer in module.modules():
-        _unhook_baked_constraints(layer, in_use)
+        unhook(layer, in_use)
         for hook in layer._forward_pre_hooks.values():
             if isinstance(hook, WeightNorm | BasePruningMethod):
                 hook(layer, ())
-
-
-def _unhook_baked_constraints(layer: nn.Module, in_use: Collection[LentEdits]) -> None:
-    """Their hooks would keep a pickle of the model from loading without trust."""
-    for hooks in layer._forward_pre_hooks, layer._forward_hooks:
-        for key, hook in list(hooks.items()):
-            if isinstance(owner := getattr(hook, "__self__", None), LentEdits) and owner not in in_use:
-                del hooks[key]
-                layer._forward_hooks_always_called.pop(key, None)
 
 
 def scaled_module(module: nn.Module, changes: Mapping[str, Change]) -> nn.Module:

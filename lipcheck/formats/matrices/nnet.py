@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from lipcheck.errors import ModelError, SettingError
+from lipcheck.formats.detect import decoded
 from lipcheck.formats.matrices.arrays import MOST_BYTES, Arrays, past_limit
-from lipcheck.formats.text import decoded
 from lipcheck.graph import Box, Const
 from lipcheck.ops import Builder, Operand, activations
 

@@ -12,6 +12,7 @@ from lipcheck.errors import LipcheckError, ModelError
 from lipcheck.formats.checkpoint.naming import family_of, natural_order
 from lipcheck.formats.detect import damaged
 from lipcheck.formats.matrices.arrays import MOST_BYTES, Arrays, past_limit
+from lipcheck.npz import array_of, header_of
 from lipcheck.ops.assembly import MOST_NODES
 
 
@@ -22,7 +23,7 @@ class Npz(Arrays):
                 members = archive.infolist()
                 if len(members) > MOST_NODES or sum(_bytes(archive, m, path) for m in members) > MOST_BYTES:
                     raise past_limit(path)
-                self._all = {member.filename[:-4]: _read(archive, member) for member in members}
+                self._all = {member.filename[:-4]: array_of(archive, member) for member in members}
                 if len(self._all) != len(members):
                     raise ValueError("two arrays have one name")
         except LipcheckError:
@@ -47,19 +48,12 @@ def _in_order(names: list[str], arrays: Mapping[str, np.ndarray]) -> list[str]:
 
 def _bytes(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> int:
     """Once widened. numpy reserves what a header declares before it reads, so all are checked first."""
-    with archive.open(member) as stream:
-        header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        shape, _, dtype = header(stream)
-        if dtype.hasobject:
-            raise ModelError(
-                f"'{member.filename[:-4]}' in {path} holds pickled objects, which are never loaded. "
-                "Save each matrix as an array of its own: np.savez(file, w1=..., w2=...)."
-            )
-        if math.prod(shape) * dtype.itemsize != member.file_size - stream.tell():
-            raise ValueError(f"the shape of {member.filename} does not match its bytes")
+    shape, dtype, stored = header_of(archive, member)
+    if dtype.hasobject:
+        raise ModelError(
+            f"'{member.filename[:-4]}' in {path} holds pickled objects, which are never loaded. "
+            "Save each matrix as an array of its own: np.savez(file, w1=..., w2=...)."
+        )
+    if math.prod(shape) * dtype.itemsize != stored:
+        raise ValueError(f"the shape of {member.filename} does not match its bytes")
     return math.prod(shape) * max(dtype.itemsize, 4 if dtype.kind == "f" else 8)
-
-
-def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
-    with archive.open(member) as stream:
-        return npy.read_array(stream, allow_pickle=False)

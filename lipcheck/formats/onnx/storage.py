@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
 from lipcheck.errors import ModelError
+from lipcheck.formats.detect import GZIP
 
 MOST_BYTES = 2**31
 """Protobuf's own limit. Larger models keep their weights in external data."""
@@ -21,7 +22,7 @@ _MOST_REREADS = 32
 
 def is_gzip(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(2) == b"\x1f\x8b"
+        return file.read(2) == GZIP
 
 
 def read_bytes(path: Path) -> bytes:

@@ -18,7 +18,7 @@ from lipcheck.measurement.problem import graph_of, problem_of
 from lipcheck.options.settings import Settings
 from lipcheck.proof.cost import multiplications
 from lipcheck.remedies.surroundings import used_outside
-from lipcheck.remedies.targets import bound_of, checked_hard, require_time_left
+from lipcheck.remedies.targets import bound_of, proof_of, require_time_left
 from lipcheck.remedies.training.task import Task
 from lipcheck.storage.drafts import Storage
 from lipcheck.training.bound import LogBound
@@ -59,11 +59,10 @@ class Run:
         if task and self.excess(target) > 0:
             self.slope = task.slope()
         limits = Limits.of(max_bound=target, tolerance=tolerance)
-        if (self.slope or 0.0) <= target * (1 + tolerance):
-            verdict = checked_hard(self.model, self.settings, limits, self.measured)
-            if verdict.passed:
-                self.measured = verdict.measured
-                return True
+        may_hold = (self.slope or 0.0) <= target * (1 + tolerance)
+        if may_hold and (proof := proof_of(limits, self.model, self.settings, self.measured)):
+            self.measured = proof
+            return True
         if sum(map(multiplications, self.graph.nodes)) < _SLOW_TO_TIGHTEN:
             self.measured = bound_of(self.model, self.settings, tight=True)
         return False

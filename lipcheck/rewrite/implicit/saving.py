@@ -13,7 +13,7 @@ from lipcheck.formats.implicit.state import skeleton_of
 from lipcheck.formats.implicit.stored import save_whole
 from lipcheck.formats.implicit.unroll import write_unrolled
 from lipcheck.formats.model import Model, Request
-from lipcheck.rewrite.implicit import is_onnx
+from lipcheck.rewrite.implicit.swap import is_onnx
 
 
 def stored(

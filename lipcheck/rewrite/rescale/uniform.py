@@ -7,10 +7,9 @@ from dataclasses import replace
 
 import torch
 
-from lipcheck.errors import RewriteError
 from lipcheck.graph import Const, Graph
 from lipcheck.ops.assembly import constants_of
-from lipcheck.report import Report
+from lipcheck.report import Report, require_bound
 from lipcheck.rewrite.rescale.equalization import Equalization, constraints_for
 from lipcheck.rewrite.rescale.trial import Goal, Outcome, Trial
 
@@ -82,14 +81,9 @@ def _equalization(whole: Graph, part: Graph, report: Report) -> Equalization:
 
 
 def _require_bound(report: Report) -> None:
-    network = report.network
-    if network.status != "certified":
-        more = f" (and {len(network.reasons) - 1} more)" if len(network.reasons) > 1 else ""
-        advice = " ".join((*report.notices, "--per-layer rescales the layers all the same."))
-        raise RewriteError(
-            f"The model is {network.status}, so no factor brings it to the target. "
-            f"In the way: {network.reasons[0]}{more}. {advice}"
-        )
+    require_bound(
+        report, "no factor brings it to the target", "--per-layer rescales the layers all the same."
+    )
 
 
 def _log_upper(report: Report) -> float:
