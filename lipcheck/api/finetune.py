@@ -20,7 +20,7 @@ from lipcheck.measurement.problem import graph_of
 from lipcheck.options.keywords import SearchOptions, takes
 from lipcheck.options.settings import Settings, positive
 from lipcheck.remedies.targets import bound_of, in_eval_mode
-from lipcheck.remedies.training.run import Run
+from lipcheck.remedies.training.run import TrainingRun
 from lipcheck.remedies.training.task import task_for
 from lipcheck.report import missing_flag, require_bound
 from lipcheck.results.finetuning import Finetuning, Keep
@@ -77,11 +77,11 @@ def finetune(
     module = None if destination else model.to_module()
     asked = {"data": data, "holdout": holdout, "keep": keep, "radius": positive(radius, "radius")}
     task = None if data is None else task_for(model, settings, **asked)
-    with storage(model, module, destination, in_place=in_place, dry_run=False) as place:
+    with storage(model, destination, in_place=in_place, dry_run=False) as place:
         with deadline.share(0.5):  # The rest is for training.
             original = bound_of(model, settings, tight=False, observe=True)
             require_bound(original.report, "there is no bound to train against")
-            run = Run(model, graph, settings, place, original)
+            run = TrainingRun(model, graph, settings, place, original)
             met, original = run.meets(goal, tolerance, task), run.measured
         if met:
             run.leave_alone()

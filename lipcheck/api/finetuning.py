@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from lipcheck.remedies.training.run import Run
-from lipcheck.remedies.training.task import Task
+from lipcheck.remedies.training.run import TrainingRun
+from lipcheck.remedies.training.task import TrainingTask
 from lipcheck.report import Report
 from lipcheck.results.finetuning import Finetuning, Standing
-from lipcheck.storage.drafts import as_saved, notices_on_files
+from lipcheck.storage.drafts import as_saved
 
 
 def finetuning_of(
-    run: Run, task: Task | None, target: float, original: Report, destination: Path | None
+    run: TrainingRun, task: TrainingTask | None, target: float, original: Report, destination: Path | None
 ) -> Finetuning:
     """Before the new model has its name. There is no task where there is neither data nor training."""
     before = task.standing(run.model, original) if task else Standing(original)
@@ -21,7 +21,7 @@ def finetuning_of(
     after = task.standing(run.stored, report) if task and run.values else replace(before, report=report)
     error, agreement = task.compared(run.stored) if task else (0.0, None)
     notices = [*run.model.notices, *(task.notices if task else ()), *run.notices]
-    notices += notices_on_files(run.model, run.place) if run.values else ()
+    notices += run.place.notices() if run.values else ()
     return Finetuning(
         target=target,
         changed=bool(run.values),

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from lipcheck.options.samples import Samples
 from lipcheck.remedies.rescaling import Rescaling
-from lipcheck.remedies.targets import (
-    drift_on,
-    observed_slope,
-)
+from lipcheck.remedies.targets import drift_on, observed_slope
 from lipcheck.results.normalization import Normalization
 from lipcheck.rewrite.rescale.homogeneity import scales_logits
-from lipcheck.rewrite.rescale.trial import Outcome, Trial
+from lipcheck.rewrite.rescale.trial import Rescaled, Trial
 
 
 def normalization_of(
-    job: Rescaling, original: Trial, outcome: Outcome, samples: Samples | None, *, per_layer: bool
+    job: Rescaling, original: Trial, outcome: Rescaled, samples: Samples | None, *, per_layer: bool
 ) -> Normalization:
     """Before the new model has its name."""
     trial, graph = outcome.trial, original.graph

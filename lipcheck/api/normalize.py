@@ -20,12 +20,10 @@ from lipcheck.options.keywords import SearchOptions, takes
 from lipcheck.options.samples import read_samples
 from lipcheck.options.settings import Settings
 from lipcheck.remedies.rescaling import Rescaling, faint_outputs, require_unharmed
-from lipcheck.remedies.targets import (
-    in_eval_mode,
-)
+from lipcheck.remedies.targets import in_eval_mode
 from lipcheck.results.normalization import Normalization
 from lipcheck.storage.destinations import destination_for
-from lipcheck.storage.drafts import as_saved, notices_on_files, storage
+from lipcheck.storage.drafts import as_saved, storage
 
 
 @takes(SearchOptions)
@@ -77,7 +75,7 @@ def normalize(
     destination, graph = destination_for("normalize", model, output, in_place), graph_of(model, settings)
     samples = read_samples(data, graph, labels=False) if graph and data is not None else None
     module = None if destination else model.to_module()
-    with storage(model, module, destination, in_place=in_place, dry_run=dry_run) as place:
+    with storage(model, destination, in_place=in_place, dry_run=dry_run) as place:
         job = Rescaling(model, settings, float(target), exact, place, tolerance)
         if per_layer:
             original, outcome = job.layers(globs)
@@ -92,7 +90,7 @@ def normalize(
         if result.drift is None and data is not None:
             notices.append("The model cannot be run, so --data was not used.")
         notices += (*outcome.notices, *faint, *trial.measured.save_certificate(certificate))
-        notices += notices_on_files(model, place) if trial.factors and not dry_run else ()
+        notices += place.notices() if trial.factors and not dry_run else ()
     return replace(
         result,
         after=as_saved(result.after, None if dry_run else destination),

@@ -5,8 +5,8 @@ from pathlib import Path
 import lipcheck
 from lipcheck.cli.command import command, require_options
 from lipcheck.cli.options import ANALYSIS, LOADING, Section, option
-from lipcheck.config import Job
-from lipcheck.render import Document
+from lipcheck.config import ModelJob
+from lipcheck.render import ReportPage
 from lipcheck.render.certify import certification_document
 
 
@@ -26,7 +26,7 @@ from lipcheck.render.certify import certification_document
         Path, "FILE.npz", "Save the inputs that flip a sample within the radius.", under=Section.output
     ),
 )
-def certify(job: Job) -> Document:
+def certify(job: ModelJob) -> ReportPage:
     """Prove how far each sample is from a change of class."""
     require_options(job, "certify", "data", "radius")
     return certification_document(lipcheck.certify(job.model, **job.options))

@@ -14,9 +14,9 @@ from lipcheck.cli.options import (
     option,
     switch,
 )
-from lipcheck.config import Job
+from lipcheck.config import ModelJob
 from lipcheck.gate.limits import DEFAULT_GROWTH
-from lipcheck.render import Document
+from lipcheck.render import ReportPage
 from lipcheck.render.report import report_document
 
 LIMITS = {
@@ -44,6 +44,6 @@ LIMITS = {
     data=STARTS,
     certificate=CERTIFICATE,
 )
-def check(job: Job) -> Document:
+def check(job: ModelJob) -> ReportPage:
     """Exit 0 only if every limit is proved to hold."""
     return report_document(lipcheck.check(job.model, **job.options))

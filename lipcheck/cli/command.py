@@ -20,15 +20,15 @@ from lipcheck.cli.ranks import joined_ranks, require_same_work
 from lipcheck.cli.remedies import in_place_of
 from lipcheck.cli.spelling import OPTIONS_OF
 from lipcheck.cli.terminal import progress_bars, say
-from lipcheck.config import Job, entries_of, plain_job, plan_jobs
+from lipcheck.config import ModelJob, entries_of, plain_job, plan_jobs
 from lipcheck.errors import Interrupted, LipcheckError, SettingError, UsageError
 from lipcheck.gate.limits import EVERY_LAYER
 from lipcheck.ranks import alone, rank, rank_count
-from lipcheck.render import Document, printable
+from lipcheck.render import ReportPage, printable
 from lipcheck.render.report import report_document
 from lipcheck.storage.footprint import Footprint, require_no_clash
 
-Work = Callable[[Job], Document]
+Work = Callable[[ModelJob], ReportPage]
 
 _OUT_OF_MEMORY = re.compile("can't allocate memory|not enough memory|CUDA out of memory")
 """Torch reports it as a RuntimeError."""
@@ -82,7 +82,7 @@ def command(
     return decorate
 
 
-def require_options(job: Job, command: str, *names: str) -> None:
+def require_options(job: ModelJob, command: str, *names: str) -> None:
     if missing := [f"--{name}" for name in names if name not in job.options]:
         raise UsageError(f"`lipcheck {command}` needs {' and '.join(missing)}, as a flag or in the config.")
 
@@ -110,7 +110,7 @@ def _execute(work: Work, flags: dict[str, Any], written: Sequence[str]) -> bool:
     if rank() == 0:
         require_no_clash(runs, _entries(jobs[0].config))
     format = asked_format or format_for(destination) or jobs[0].format
-    documents: list[Document] = []
+    documents: list[ReportPage] = []
     try:
         _handle_all(work, jobs, flags.get("timeout"), documents.append)
     except Interrupted as early:
@@ -149,7 +149,7 @@ def _by_glob(flags: Sequence[str], flag: str, form: str, default: str | None) ->
     return limits
 
 
-def _report(documents: Sequence[Document], format: str, destination: Path | None) -> None:
+def _report(documents: Sequence[ReportPage], format: str, destination: Path | None) -> None:
     if rank() == 0:
         write_report(documents, format, destination)
         for document in documents:  # After the report, or a long table would scroll them away.
@@ -159,7 +159,7 @@ def _report(documents: Sequence[Document], format: str, destination: Path | None
 
 
 def _footprints(
-    command: str, jobs: Sequence[Job], destination: Path | None, written: Sequence[str]
+    command: str, jobs: Sequence[ModelJob], destination: Path | None, written: Sequence[str]
 ) -> list[Footprint]:
     for name in ("output", *written):
         if len(jobs) > 1 and name in jobs[0].options:
@@ -180,7 +180,7 @@ def _entries(config: Path | None) -> list[Footprint]:
 
 
 def _handle_all(
-    work: Work, jobs: Sequence[Job], timeout: float | None, done: Callable[[Document], None]
+    work: Work, jobs: Sequence[ModelJob], timeout: float | None, done: Callable[[ReportPage], None]
 ) -> None:
     """The jobs share a `timeout` from the command line, and each leaves what it does not use to the rest."""
     if any(job.options.get("timeout") for job in jobs):
@@ -200,7 +200,7 @@ def _handle_all(
             interrupts.raise_if_pending()
 
 
-def _handle(work: Work, job: Job, names: NewNames) -> Document:
+def _handle(work: Work, job: ModelJob, names: NewNames) -> ReportPage:
     try:
         document = work(job)
     except LipcheckError as error:
@@ -213,7 +213,7 @@ def _handle(work: Work, job: Job, names: NewNames) -> Document:
         return with_next_steps(work.__name__, job, document, names)
 
 
-def _recap_failures(document: Document) -> None:
+def _recap_failures(document: ReportPage) -> None:
     """The log of a failed job should say why, even when the report went elsewhere."""
     failed = [case for case in document.cases if case.failure]
     if failed:
@@ -228,7 +228,7 @@ def _notify(notices: Sequence[str]) -> None:
 
 
 @contextmanager
-def _located(job: Job, named: bool) -> Iterator[None]:
+def _located(job: ModelJob, named: bool) -> Iterator[None]:
     """Start an error's message with the config line, or the one of several models, that it is about."""
     try:
         yield

@@ -5,8 +5,8 @@ from pathlib import Path
 import lipcheck
 from lipcheck.cli.command import command
 from lipcheck.cli.options import ANALYSIS, CERTIFICATE, LOADING, PROBLEM, SEARCH, STARTS, Section, option
-from lipcheck.config import Job
-from lipcheck.render import Document
+from lipcheck.config import ModelJob
+from lipcheck.render import ReportPage
 from lipcheck.render.report import report_document
 
 
@@ -22,6 +22,6 @@ from lipcheck.render.report import report_document
     ),
     certificate=CERTIFICATE,
 )
-def estimate(job: Job) -> Document:
+def estimate(job: ModelJob) -> ReportPage:
     """Bound each layer and the whole network."""
     return report_document(lipcheck.estimate(job.model, **job.options))

@@ -5,8 +5,8 @@ from pathlib import Path
 import lipcheck
 from lipcheck.cli.command import command, require_options
 from lipcheck.cli.options import ANALYSIS, CERTIFICATE, LOADING, PROBLEM, SEARCH, TOLERANCE, option, switch
-from lipcheck.config import Job
-from lipcheck.render import Document
+from lipcheck.config import ModelJob
+from lipcheck.render import ReportPage
 from lipcheck.render.finetune import finetuning_document
 
 
@@ -26,7 +26,7 @@ from lipcheck.render.finetune import finetuning_document
     **SEARCH,
     certificate=CERTIFICATE,
 )
-def finetune(job: Job) -> Document:
+def finetune(job: ModelJob) -> ReportPage:
     """Train a model until it is proved to meet a target, keeping its outputs."""
     require_options(job, "finetune", "target")
     return finetuning_document(lipcheck.finetune(job.model, **job.options))

@@ -5,8 +5,8 @@ from pathlib import Path
 import lipcheck
 from lipcheck.cli.command import command
 from lipcheck.cli.options import ANALYSIS, LOADING, option, switch
-from lipcheck.config import Job
-from lipcheck.render import Document
+from lipcheck.config import ModelJob
+from lipcheck.render import ReportPage
 from lipcheck.render.implicit import conversion_document
 
 
@@ -23,6 +23,6 @@ from lipcheck.render.implicit import conversion_document
     **LOADING,
     **ANALYSIS,
 )
-def implicit(job: Job) -> Document:
+def implicit(job: ModelJob) -> ReportPage:
     """Replace dense layers by implicit layers with proved bounds."""
     return conversion_document(lipcheck.implicit(job.model, **job.options))

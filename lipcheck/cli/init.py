@@ -6,11 +6,11 @@ from pathlib import Path
 import lipcheck
 from lipcheck.cli.command import command
 from lipcheck.cli.options import ANALYSIS, LOADING, PROBLEM, SEARCH, option
-from lipcheck.config import FILE_NAME, Job
+from lipcheck.config import FILE_NAME, ModelJob
 from lipcheck.config.values import is_built_in
 from lipcheck.errors import UsageError
 from lipcheck.files import write_text
-from lipcheck.render import Document, Paragraph
+from lipcheck.render import Paragraph, ReportPage
 from lipcheck.render.facts import title_of
 from lipcheck.report import SCHEMA
 
@@ -26,7 +26,7 @@ _HEADROOM = 0.1
     **PROBLEM,
     **SEARCH,
 )
-def init(job: Job) -> Document:
+def init(job: ModelJob) -> ReportPage:
     """Write a starting config, with limits that the model meets."""
     from lipcheck.config.starter import starter_text, starting_limits  # Imports YAML.
 
@@ -45,7 +45,7 @@ def init(job: Job) -> Document:
 
     listed = " and ".join(f"{name} {limit:g}" for name, limit in limits.items())
     flags = f" --config {path}" * (path != Path(FILE_NAME)) + " --trust" * needs_trust
-    return Document(
+    return ReportPage(
         title=title_of("init", report.model),
         data={"schema": SCHEMA, "config": str(path), **limits},
         summary=[

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lipcheck.config import Job, entries_of
+from lipcheck.config import ModelJob, entries_of
 from lipcheck.errors import LipcheckError
 from lipcheck.storage.footprint import is_same_path, unused
 
@@ -18,17 +18,17 @@ class NewNames:
 
     given: list[Path] = field(default_factory=list)
 
-    def like(self, path: Path, job: Job) -> Path:
+    def like(self, path: Path, job: ModelJob) -> Path:
         named = [value for entry in _entries(job) for value in entry.values() if isinstance(value, Path)]
         self.given.append(unused(path, [*self.given, *named]))
         return self.given[-1]
 
-    def beside(self, path: Path, model: Path, job: Job) -> Path:
+    def beside(self, path: Path, model: Path, job: ModelJob) -> Path:
         """A baseline or a certificate for `model`, where `path` is another model's."""
         return self.like(path.with_name(f"{path.stem}.{model.resolve().stem}{path.suffix}"), job)
 
 
-def is_another_model_s(job: Job, option: str, made_from: str | None = None) -> bool:
+def is_another_model_s(job: ModelJob, option: str, made_from: str | None = None) -> bool:
     """A config tells whose the option's file is. Failing that, it is of the model that it was made from."""
     path = job.options[option]
     claims = (entry for entry in _entries(job) if option in entry and is_same_path(entry[option], path))
@@ -37,7 +37,7 @@ def is_another_model_s(job: Job, option: str, made_from: str | None = None) -> b
     return any(not is_same_path(owner, job.model) for owner in owners)
 
 
-def _entries(job: Job) -> Iterator[Mapping[str, Any]]:
+def _entries(job: ModelJob) -> Iterator[Mapping[str, Any]]:
     """Those of the nearest config too, which a printed command may have switched off."""
     for config in {job.config, None}:
         with suppress(LipcheckError):

@@ -8,18 +8,18 @@ from typing import Any
 
 from lipcheck.cli.new_names import NewNames, is_another_model_s
 from lipcheck.cli.remedies import Json, rewritten
-from lipcheck.cli.spelling import Step, in_force
-from lipcheck.config import Job
+from lipcheck.cli.spelling import CommandLine, in_force
+from lipcheck.config import ModelJob
 from lipcheck.errors import LipcheckError
 from lipcheck.gate.advice import tolerance_for
 from lipcheck.gate.limits import EVERY_LAYER
-from lipcheck.render import Commands, Document, Paragraph
+from lipcheck.render import Commands, Paragraph, ReportPage
 from lipcheck.render.document import Block
 
 _LIMITS = ("max_bound", "max_layer", "max_module", "baseline")
 
 
-def with_next_steps(command: str, job: Job, document: Document, names: NewNames) -> Document:
+def with_next_steps(command: str, job: ModelJob, document: ReportPage, names: NewNames) -> ReportPage:
     try:
         if command in ("check", "verify") and document.failed:
             steps = (_after_check if command == "check" else _after_verify)(job, document.data, names)
@@ -38,7 +38,7 @@ def with_next_steps(command: str, job: Job, document: Document, names: NewNames)
     )
 
 
-def _advised(document: Document, sentence: str, blocks: Sequence[Block]) -> Document:
+def _advised(document: ReportPage, sentence: str, blocks: Sequence[Block]) -> ReportPage:
     data = dict(document.data)
     if "checks" in data:
         data["checks"] = [
@@ -49,14 +49,14 @@ def _advised(document: Document, sentence: str, blocks: Sequence[Block]) -> Docu
     return replace(document, data=data, summary=[*document.summary, *blocks], cases=cases)
 
 
-def _remarks(job: Job, last: Step) -> Iterator[Paragraph]:
+def _remarks(job: ModelJob, last: CommandLine) -> Iterator[Paragraph]:
     if last.options.get("padding") != job.options.get("padding"):
         yield Paragraph(
             "That takes the kernels to be zero-padded, as in torch. If yours are not, name their mode."
         )
     if job.config is None:
         return
-    before = in_force("check", Job(job.model, {"trust": job.options.get("trust")}, config=job.config))
+    before = in_force("check", ModelJob(job.model, {"trust": job.options.get("trust")}, config=job.config))
     paths = {"model": last.model} if last.model != job.model else {}
     if job.place_of(("certificate",)) and last.options["certificate"] != job.options["certificate"]:
         paths["certificate"] = last.options["certificate"]
@@ -72,13 +72,13 @@ def _remarks(job: Job, last: Step) -> Iterator[Paragraph]:
         )
 
 
-def _after_check(job: Job, report: Json, names: NewNames) -> list[Step]:
+def _after_check(job: ModelJob, report: Json, names: NewNames) -> list[CommandLine]:
     """One remedy at a time, the mildest first. The last command prints the next, if one is needed."""
     options = job.options
     failed = [check for check in report["checks"] if check["verdict"] != "pass"]
 
-    def again(**added: Any) -> list[Step]:
-        return [Step("check", job.model, {**options, **added})]
+    def again(**added: Any) -> list[CommandLine]:
+        return [CommandLine("check", job.model, {**options, **added})]
 
     if any(check["upper"] in (None, "inf") and check["log10_upper"] in (None, "inf") for check in failed):
         return []  # Only the user can name the range, the code or the part that is missing.
@@ -107,7 +107,7 @@ def _may_hold(check: Json) -> bool:
     return check["verdict"] == "unproved" and check["layer"] is None and check["name"] != "max-growth"
 
 
-def _after_verify(job: Job, report: Json, names: NewNames) -> list[Step]:
+def _after_verify(job: ModelJob, report: Json, names: NewNames) -> list[CommandLine]:
     from lipcheck.proof.certificate import Certificate
 
     path = Path(job.options["certificate"])
@@ -121,10 +121,10 @@ def _after_verify(job: Job, report: Json, names: NewNames) -> list[Step]:
         options["certificate"] = names.like(path.with_name(f"{path.stem}.new{path.suffix}"), job)
     search = "check" if any(options.get(name) is not None for name in _LIMITS) else "estimate"
     replay = {**options, "tight": None, "gap": None, "timeout": None}
-    return [Step(search, job.model, options), Step("verify", job.model, replay)]
+    return [CommandLine(search, job.model, options), CommandLine("verify", job.model, replay)]
 
 
-def _after_rewrite(job: Job, result: Json) -> list[Step]:
+def _after_rewrite(job: ModelJob, result: Json) -> list[CommandLine]:
     if job.options.get("dry_run"):
         return []
     options = in_force("check", job) | {"certificate": None}
@@ -135,4 +135,4 @@ def _after_rewrite(job: Job, result: Json) -> list[Step]:
         return []
     else:
         options = {"max_bound": target, **options, "tight": True}
-    return [Step("check", Path(result["output"] or job.model), options)]
+    return [CommandLine("check", Path(result["output"] or job.model), options)]

@@ -5,8 +5,8 @@ from pathlib import Path
 import lipcheck
 from lipcheck.cli.command import command, require_options
 from lipcheck.cli.options import ANALYSIS, CERTIFICATE, LOADING, PROBLEM, SEARCH, TOLERANCE, option, switch
-from lipcheck.config import Job
-from lipcheck.render import Document
+from lipcheck.config import ModelJob
+from lipcheck.render import ReportPage
 from lipcheck.render.normalize import normalization_document
 
 
@@ -28,7 +28,7 @@ from lipcheck.render.normalize import normalization_document
     **SEARCH,
     certificate=CERTIFICATE,
 )
-def normalize(job: Job) -> Document:
+def normalize(job: ModelJob) -> ReportPage:
     """Rescale a model so that it is proved to meet a target."""
     require_options(job, "normalize", "target")
     return normalization_document(lipcheck.normalize(job.model, **job.options))

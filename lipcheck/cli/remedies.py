@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from lipcheck.cli.new_names import NewNames
-from lipcheck.cli.spelling import Step, in_force
-from lipcheck.config import Job
+from lipcheck.cli.spelling import CommandLine, in_force
+from lipcheck.config import ModelJob
 from lipcheck.errors import LipcheckError, RewriteError, SettingError
 from lipcheck.gate.limits import EVERY_LAYER
 from lipcheck.storage.footprint import default_output
@@ -20,7 +20,7 @@ _OF_THE_NETWORK = (
 Json = Mapping[str, Any]
 
 
-def rewritten(job: Job, failed: Sequence[Json], names: NewNames) -> list[Step]:
+def rewritten(job: ModelJob, failed: Sequence[Json], names: NewNames) -> list[CommandLine]:
     """Layers come first, then submodules, then the network. Raises if any of them has no remedy."""
     from lipcheck.remedies.prospects import prospects_of  # Imports torch.
 
@@ -52,10 +52,13 @@ def rewritten(job: Job, failed: Sequence[Json], names: NewNames) -> list[Step]:
     gate = {**job.options, "tight": job.options.get("tight") or not layers}
     if certificate := gate.get("certificate"):
         gate["certificate"] = names.beside(certificate, new, job)
-    return [Step(command, job.model, {**asked, **needed, "output": new}), Step("check", new, gate)]
+    return [
+        CommandLine(command, job.model, {**asked, **needed, "output": new}),
+        CommandLine("check", new, gate),
+    ]
 
 
-def in_place_of(command: str, job: Job, error: LipcheckError, names: NewNames) -> Step | None:
+def in_place_of(command: str, job: ModelJob, error: LipcheckError, names: NewNames) -> CommandLine | None:
     """Another remedy, where `normalize` or `finetune` has refused a target for the network."""
     is_refusal = isinstance(error, RewriteError) or (
         isinstance(error, SettingError) and error.key == ("minus_identity",)
@@ -72,11 +75,11 @@ def in_place_of(command: str, job: Job, error: LipcheckError, names: NewNames) -
         with prospects_of(job.model, asked) as model:
             other, needed = model.for_network(asked, None, besides=None if may_write_a_copy else command)
         new = asked.get("output") or names.like(default_output(other, job.model), job)
-        return Step(other, job.model, {**asked, **needed, "exact": None, "output": new})
+        return CommandLine(other, job.model, {**asked, **needed, "exact": None, "output": new})
     return None
 
 
-def _training(job: Job) -> dict[str, Any]:
+def _training(job: ModelJob) -> dict[str, Any]:
     return {name: value for name, value in in_force("finetune", job).items() if name in _TRAINING}
 
 

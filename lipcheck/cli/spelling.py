@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lipcheck.config import Job, plan_jobs
+from lipcheck.config import ModelJob, plan_jobs
 from lipcheck.errors import LipcheckError
 from lipcheck.gate.limits import EVERY_LAYER
 
@@ -17,7 +17,7 @@ OPTIONS_OF: dict[str, tuple[str, ...]] = {}
 
 
 @dataclass(frozen=True)
-class Step:
+class CommandLine:
     command: str
     model: Path
     options: Mapping[str, Any]
@@ -26,7 +26,7 @@ class Step:
         return _spell(self.command, self.model, self.options)
 
 
-def in_force(command: str, job: Job) -> dict[str, Any]:
+def in_force(command: str, job: ModelJob) -> dict[str, Any]:
     """What `command` would run with on this job's model, given the job's options and its config."""
     given = {name: job.options.get(name) for name in OPTIONS_OF[command]}
     with suppress(LipcheckError):  # A config found nearby gives less than one that was asked for.
@@ -52,7 +52,7 @@ def _runs_with(command: str, model: Path, wanted: Mapping[str, Any]) -> bool:
     return [_set(job.options) for job in jobs] == [wanted]
 
 
-def _planned(model: Path, config: Path | None, flags: Mapping[str, Any]) -> list[Job]:
+def _planned(model: Path, config: Path | None, flags: Mapping[str, Any]) -> list[ModelJob]:
     """Only `verify` takes a certificate from a config, and it is always given one here."""
     given = {name: value for name, value in flags.items() if value is not None or name != "certificate"}
     return plan_jobs(model, config, given)

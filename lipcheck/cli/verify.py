@@ -6,8 +6,8 @@ import lipcheck
 from lipcheck.cli.check import LIMITS
 from lipcheck.cli.command import command, require_options
 from lipcheck.cli.options import ANALYSIS, LOADING, PROBLEM, SEARCH, option
-from lipcheck.config import Job
-from lipcheck.render import Document
+from lipcheck.config import ModelJob
+from lipcheck.render import ReportPage
 from lipcheck.render.report import report_document
 
 _FOR_CHECK = ("tight", "gap", "timeout")
@@ -23,7 +23,7 @@ _FOR_CHECK = ("tight", "gap", "timeout")
     **PROBLEM,
     **SEARCH,
 )
-def verify(job: Job) -> Document:
+def verify(job: ModelJob) -> ReportPage:
     """Replay a saved proof, with no search."""
     require_options(job, "verify", "certificate")
     options = {

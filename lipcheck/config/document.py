@@ -32,7 +32,7 @@ _NULLS = ("null", "Null", "NULL", "~")
 
 
 @dataclass
-class Parsed:
+class YamlFile:
     path: Path
     data: Any = None
     lines: dict[Key, int] = field(default_factory=dict)
@@ -96,8 +96,8 @@ def _holds_settings(key: Key) -> bool:
     return not key or (len(key) == 2 and key[0] == "models")
 
 
-def parse(path: Path) -> Parsed:
-    parsed = Parsed(path)
+def parse(path: Path) -> YamlFile:
+    parsed = YamlFile(path)
     try:
         root = yaml.compose(_read(path), Loader=yaml.BaseLoader)
         parsed.data = parsed.convert(root, ()) if root else {}

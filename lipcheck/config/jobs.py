@@ -27,7 +27,7 @@ _NOTED_IF_UNUSED = _MEANING | {"module", "around", "within"}
 
 
 @dataclass(frozen=True)
-class Job:
+class ModelJob:
     """One model and its options, under the names that the Python functions take."""
 
     model: Path
@@ -42,18 +42,18 @@ class Job:
         return self.places.get(key) or self.places.get(key[:1])
 
 
-def plain_job(model: Path | None, flags: Mapping[str, Any]) -> Job:
+def plain_job(model: Path | None, flags: Mapping[str, Any]) -> ModelJob:
     """The job of a command line that no config adds to."""
     if model is None:
         raise UsageError("No model was given. Name a model file.")
-    return Job(model, _given(flags))
+    return ModelJob(model, _given(flags))
 
 
 def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def plan_jobs(model: Path | None, config_file: Path | None, flags: Mapping[str, Any]) -> list[Job]:
+def plan_jobs(model: Path | None, config_file: Path | None, flags: Mapping[str, Any]) -> list[ModelJob]:
     """`flags` has every option of the command, with None for those that the command line leaves open."""
     given = _given(flags)
     path = config_file or _nearest_config()
@@ -63,7 +63,7 @@ def plan_jobs(model: Path | None, config_file: Path | None, flags: Mapping[str, 
                 f"No model was given, and there is no {FILE_NAME} in this folder or above it. "
                 "Name a model file, or write a config with `lipcheck init MODEL`."
             )
-        return [Job(model, given)]
+        return [ModelJob(model, given)]
 
     from lipcheck.config.read import read_config
 
@@ -95,17 +95,17 @@ def _nearest_config() -> Path | None:
     return None
 
 
-def _select(config: Config, model: Path | None) -> list[Job]:
+def _select(config: Config, model: Path | None) -> list[ModelJob]:
     if model is None and not config.entries:
         raise UsageError(f"{config.path} names no model. Add a line `model: FILE`, or name a model file.")
     entries = config.entries if model is None else config.entries_for(model) or [config.shared]
     return [
-        Job(model or entry.options["model"], entry.options, config.format, config.path, entry.places)
+        ModelJob(model or entry.options["model"], entry.options, config.format, config.path, entry.places)
         for entry in entries
     ]
 
 
-def _noting_unused(job: Job, known: Collection[str]) -> Job:
+def _noting_unused(job: ModelJob, known: Collection[str]) -> ModelJob:
     """Each command takes the keys that it knows. It says so where the others would change its figures."""
     noted = _NOTED_IF_UNUSED | _LIMITS if "max_bound" in known else _NOTED_IF_UNUSED
     unused = [name for name, value in job.options.items() if value and name in noted and name not in known]
@@ -113,7 +113,7 @@ def _noting_unused(job: Job, known: Collection[str]) -> Job:
     return replace(job, notices=(notice,)) if unused else job
 
 
-def _keep(job: Job, names: set[str]) -> Job:
+def _keep(job: ModelJob, names: set[str]) -> ModelJob:
     return replace(
         job,
         options={name: value for name, value in job.options.items() if name in names},
@@ -121,7 +121,7 @@ def _keep(job: Job, names: set[str]) -> Job:
     )
 
 
-def _as_found_nearby(job: Job, config: Config) -> Job:
+def _as_found_nearby(job: ModelJob, config: Config) -> ModelJob:
     """A config that nobody asked for says so, and keeps another model's shape, range or code to itself."""
     foreign = config.entries and not config.entries_for(job.model)
     kept = _keep(job, _GENERAL) if foreign else job
@@ -134,7 +134,7 @@ def _as_found_nearby(job: Job, config: Config) -> Job:
     return replace(kept, notices=(*job.notices, *notices))
 
 
-def _refuse_untrusted_code(job: Job, *, trust: bool) -> None:
+def _refuse_untrusted_code(job: ModelJob, *, trust: bool) -> None:
     arch = job.options.get("arch", "chain")
     if not (trust or is_built_in(arch)):
         raise TrustError(

@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from lipcheck.config.document import Key, Parsed, parse
-from lipcheck.config.schema import Settings, TopLevel
+from lipcheck.config.document import Key, YamlFile, parse
+from lipcheck.config.schema import ModelSettings, TopLevel
 from lipcheck.errors import UsageError
 
 _FLAGS_ONLY = ("trust", "output", "o", "witness", "update_baseline", "debug", "config")
@@ -25,7 +25,7 @@ _EXAMPLES = {
 
 
 @dataclass(frozen=True)
-class Entry:
+class ModelEntry:
     options: Mapping[str, Any]
     places: Mapping[Key, str]
 
@@ -34,19 +34,19 @@ class Entry:
 class Config:
     path: Path
     format: str
-    shared: Entry
+    shared: ModelEntry
     """The settings at the top of the file."""
-    entries: list[Entry]
+    entries: list[ModelEntry]
     """One for each model, with the shared settings filled in."""
 
-    def entries_for(self, model: Path) -> list[Entry]:
+    def entries_for(self, model: Path) -> list[ModelEntry]:
         return [entry for entry in self.entries if entry.options["model"].resolve() == model.resolve()]
 
 
 def read_config(path: Path) -> Config:
     parsed = parse(path)
     top = _validate(parsed)
-    shared = _entry(parsed, top, (), Entry({}, {}))
+    shared = _entry(parsed, top, (), ModelEntry({}, {}))
     if top.model and top.models:
         raise parsed.error(("models",), "Use `model` for one model or `models` for several, not both.")
     entries = [shared] if top.model else []
@@ -58,7 +58,7 @@ def read_config(path: Path) -> Config:
     return Config(path, top.format or "text", shared, entries)
 
 
-def _validate(parsed: Parsed) -> TopLevel:
+def _validate(parsed: YamlFile) -> TopLevel:
     if not isinstance(parsed.data, dict):
         raise parsed.error((), "A config is a list of `key: value` lines, such as `model: model.onnx`.")
     data = parsed.data
@@ -98,7 +98,7 @@ def _explain_unknown(name: str) -> str:
     return f"Unknown key `{name}`. The keys are {', '.join(TopLevel.model_fields)}."
 
 
-def _entry(parsed: Parsed, settings: Settings, at: Key, shared: Entry) -> Entry:
+def _entry(parsed: YamlFile, settings: ModelSettings, at: Key, shared: ModelEntry) -> ModelEntry:
     """An explicit null takes back a shared setting."""
     own = {name: value for name, value in settings if name in settings.model_fields_set}
     places = {key: place for key, place in shared.places.items() if key[0] not in own}
@@ -106,10 +106,10 @@ def _entry(parsed: Parsed, settings: Settings, at: Key, shared: Entry) -> Entry:
         for key in [(name,), *((name, glob) for glob in (value if isinstance(value, dict) else ()))]:
             places[key] = parsed.place((*at, *key))
     options = {name: value for name, value in {**shared.options, **own}.items() if value is not None}
-    return Entry(options, places)
+    return ModelEntry(options, places)
 
 
-def _refuse_shared_baselines(entries: list[Entry]) -> None:
+def _refuse_shared_baselines(entries: list[ModelEntry]) -> None:
     taken = set()
     for entry in entries:
         if baseline := entry.options.get("baseline"):

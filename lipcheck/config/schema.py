@@ -69,7 +69,7 @@ Range = Annotated[Text | tuple[Corner, Corner], BeforeValidator(_as_pair), After
 Array = Annotated[Text | list[float], AfterValidator(_locate_array)]
 
 
-class Settings(BaseModel):
+class ModelSettings(BaseModel):
     """What can be set for one model."""
 
     model_config = ConfigDict(extra="forbid")
@@ -130,8 +130,8 @@ class Settings(BaseModel):
     iterations: Annotated[int, Field(gt=0)] | None = None
 
 
-class TopLevel(Settings):
+class TopLevel(ModelSettings):
     """Settings at the top hold for every entry of `models`, unless the entry has its own."""
 
     format: Format | None = None
-    models: Annotated[list[Settings], Field(min_length=1)] | None = None
+    models: Annotated[list[ModelSettings], Field(min_length=1)] | None = None

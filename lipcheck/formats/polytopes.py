@@ -36,8 +36,8 @@ class Polytopes:
             values = self.rows @ points.T + self.constants[:, None]
             sizes = self.rows.abs() @ points.abs().T + self.constants.abs()[:, None]
             terms = torch.bincount(self.rows.indices()[0], minlength=len(values))[:, None].double()
-            doubt = (terms + 2) * (2.0**-52 * sizes + 2.0**-1022)
-            met = torch.where(self.either_side[:, None], values.abs(), -values) > doubt
+            roundoff = (terms + 2) * (2.0**-52 * sizes + 2.0**-1022)
+            met = torch.where(self.either_side[:, None], values.abs(), -values) > roundoff
             inside &= (self.needs @ (~met).double()) == 0
         return inside.any(0)
 

@@ -24,27 +24,27 @@ Linear = dict[str | None, Decimal]
 """The coefficient of each variable, and under None the constant. NaN where the term is not linear."""
 
 
-class Form(list["Form | str"]):
+class SExpression(list["SExpression | str"]):
     """What stands between two brackets."""
 
     __slots__ = ("line",)
     line: int
 
 
-def commands(text: str) -> Iterator[Form]:
+def commands(text: str) -> Iterator[SExpression]:
     """One at a time, so that a large file is never held as a tree."""
     text = re.sub(r";.*", "", text.replace("\r\n", "\n").replace("\r", "\n"))
     if _count_words(text) > MOST_WORDS:
         raise ValueError(f"it is past the limit of {MOST_WORDS:,} names, numbers and brackets")
     # The leading bracket puts whatever precedes the first command after a token, like all other words.
-    stack, line = list[Form](), 1
+    stack, line = list[SExpression](), 1
     for token in _TOKEN.finditer(")" + text):
         bracket, rest = token.groups()
         words = (_INDEX.sub(_without_spaces, rest) if "[" in rest else rest).split()
         if bracket == "(":
             if len(stack) >= _DEEPEST:
                 raise ValueError(f"line {line} is past the limit of {_DEEPEST} open brackets")
-            stack.append(form := Form(words))
+            stack.append(form := SExpression(words))
             form.line = line
         elif len(stack) > 1:
             form = stack.pop()
@@ -72,7 +72,7 @@ def _count_words(text: str) -> int:
     return text.count("(") + int(np.count_nonzero(in_word[1:] > in_word[:-1]))
 
 
-def split(form: Form | str) -> tuple[str, list[Form | str]]:
+def split(form: SExpression | str) -> tuple[str, list[SExpression | str]]:
     if isinstance(form, str):
         raise ValueError(f"{form[:20]!r} stands where a condition belongs")
     if not form or not isinstance(form[0], str):
@@ -80,7 +80,7 @@ def split(form: Form | str) -> tuple[str, list[Form | str]]:
     return form[0], form[1:]
 
 
-def linear(term: Form | str, variables: Container[str], line: int) -> Linear:
+def linear(term: SExpression | str, variables: Container[str], line: int) -> Linear:
     """To be called in the context `ARITHMETIC`."""
     if isinstance(term, str):
         if term in variables:

@@ -22,7 +22,7 @@ from torch import Tensor
 from lipcheck.errors import UsageError
 from lipcheck.formats.detect import GZIP, decoded
 from lipcheck.formats.polytopes import Polytopes, sparse
-from lipcheck.formats.smtlib import ARITHMETIC, NUMBER, Form, add, commands, linear, split
+from lipcheck.formats.smtlib import ARITHMETIC, NUMBER, SExpression, add, commands, linear, split
 
 MOST_BYTES = 2**25
 MOST_LIMITS = 5_000_000
@@ -33,7 +33,7 @@ _IGNORED = ("set-logic", "set-info", "set-option", "vnnlib-version", "check-sat"
 _NUMBERED = re.compile(r"[XxYy](_[0-9]{1,9})+")
 _FREE = (-math.inf, math.inf)
 
-Limits = dict[str | int, tuple[float, float]]
+BoxLimits = dict[str | int, tuple[float, float]]
 """A box, by the inputs that it limits. A number as a key stands for a further condition, in `cuts`."""
 
 
@@ -69,14 +69,14 @@ def read_vnnlib(path: Path) -> Hull:
 
 
 class _Property:
-    def __init__(self, forms: Iterable[Form]) -> None:
+    def __init__(self, forms: Iterable[SExpression]) -> None:
         self.inputs: dict[str, None] = {}
         self.outputs: set[str] = set()
         self.variables: set[str] = set()
         self.cuts: list[tuple[dict[str, float], float, bool]] = []
         """Coefficients, a constant and `either_side`, as in `Polytopes`."""
         self.work, self.relaxed, self.networks = 0, False, 0
-        self.common: Limits = {}
+        self.common: BoxLimits = {}
         unions = []
         for command in forms:
             match split(command):
@@ -100,7 +100,7 @@ class _Property:
         elif role == "Y":
             self.outputs.add(name)
 
-    def _declare_network(self, parts: list[Form | str]) -> None:
+    def _declare_network(self, parts: list[SExpression | str]) -> None:
         self.networks += 1
         for head, (name, _, shape, *_) in map(split, parts):
             sizes = [int(size) for size in re.findall(r"[0-9]+", str(shape))[:64]]
@@ -161,13 +161,13 @@ class _Property:
             sparse([needs[0] | needs[1 + each] for each in kept], len(self.cuts)),
         )
 
-    def _region(self, form: Form | str, *, negated: bool) -> list[Limits]:
+    def _region(self, form: SExpression | str, *, negated: bool) -> list[BoxLimits]:
         """Boxes whose union holds every input at which the condition can be met."""
         if form in ("true", "false"):
             return [{}] * ((form == "true") != negated)
         head, terms = split(form)
-        assert isinstance(form, Form)
-        parts: Iterable[list[Limits]]
+        assert isinstance(form, SExpression)
+        parts: Iterable[list[BoxLimits]]
         if (relation := _SPELT.get(head, head)) in _OPPOSITE and len(terms) > 1:
             pairs = itertools.combinations(terms, 2) if relation == "distinct" else itertools.pairwise(terms)
             relation = _OPPOSITE[relation] if negated else relation
@@ -185,9 +185,9 @@ class _Property:
             return self._all(parts)
         return self._any(itertools.chain.from_iterable(parts))
 
-    def _all(self, regions: Iterable[list[Limits]]) -> list[Limits]:
-        common: Limits = {}
-        unions: list[list[Limits]] = []
+    def _all(self, regions: Iterable[list[BoxLimits]]) -> list[BoxLimits]:
+        common: BoxLimits = {}
+        unions: list[list[BoxLimits]] = []
         for region in regions:
             if len(region) != 1:
                 unions.append(region)
@@ -204,8 +204,8 @@ class _Property:
             boxes = [box for box, other in pairs if _narrowed(box, other)]
         return self._any(boxes) if len(boxes) > 1 else boxes
 
-    def _any(self, boxes: Iterable[Limits]) -> list[Limits]:
-        found: dict[int, list[Limits]] = {}
+    def _any(self, boxes: Iterable[BoxLimits]) -> list[BoxLimits]:
+        found: dict[int, list[BoxLimits]] = {}
         for box in boxes:
             self._spend(len(box) + 4)
             if box not in (alike := found.setdefault(hash(frozenset(box.items())), [])):
@@ -213,7 +213,9 @@ class _Property:
         union = list(itertools.chain.from_iterable(found.values()))
         return union if all(union) else [{}]
 
-    def _compared(self, relation: str, left: Form | str, right: Form | str, line: int) -> list[Limits]:
+    def _compared(
+        self, relation: str, left: SExpression | str, right: SExpression | str, line: int
+    ) -> list[BoxLimits]:
         # Nearly every line of a large property is a plain limit.
         plain = relation in ("<=", ">=") and isinstance(left, str) and left in self.inputs
         if plain and isinstance(right, str) and NUMBER.fullmatch(right):
@@ -228,7 +230,7 @@ class _Property:
         if known and not factors:
             holds = "<" if constant < 0 else ">" if constant else "="
             return [{}] * (holds != "=" if relation == "distinct" else holds in relation)
-        box: Limits = {}
+        box: BoxLimits = {}
         if known and len(factors) == 1 and relation != "distinct":
             ((name, factor),) = factors.items()
             turned = relation if factor > 0 else relation.translate(str.maketrans("<>", "><"))
@@ -245,14 +247,14 @@ class _Property:
         return [box | {len(self.cuts) - 1: _FREE}]
 
 
-def _limit(name: str, relation: str, edge: float) -> Limits:
+def _limit(name: str, relation: str, edge: float) -> BoxLimits:
     if not math.isfinite(edge):
         raise ValueError(f"a limit on {name} is too large for a float")
     edge += 0.0
     return {name: (-math.inf if "<" in relation else edge, math.inf if ">" in relation else edge)}
 
 
-def _narrowed(box: Limits, other: Limits) -> bool:
+def _narrowed(box: BoxLimits, other: BoxLimits) -> bool:
     """Cuts `box` down to `other`, and says whether anything is left."""
     for key, ends in other.items():
         if (held := box.setdefault(key, ends)) is not ends:

@@ -114,6 +114,11 @@ def input_units(graph: Graph, settings: Settings) -> Tensor:
     return torch.cat([scales.get(value, exact(1.0)).expand(value.shape).flatten() for value in graph.inputs])
 
 
+def output_units(graph: Graph, settings: Settings) -> Tensor:
+    pairs = zip(_output_scales(graph, settings), graph.outputs, strict=True)
+    return torch.cat([scale.expand(value.shape).flatten() for scale, value in pairs])
+
+
 def in_model_units(points: Tensor, graph: Graph, settings: Settings) -> Tensor:
     """Points of the problem as inputs of the model. Rounding may not take them out of the range."""
     box = Problem(graph, _region(graph, settings)).box

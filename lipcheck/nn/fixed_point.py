@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lipcheck.errors import UsageError
 from lipcheck.nn.implicit import MAX_ITER, ReplaceGradient, SolvedLayer, count_samples, working_dtype
 from lipcheck.nn.recognise import Parts, watch
-from lipcheck.nn.solvers import Adjoint, Problem, Recurrence, default_tolerance
+from lipcheck.nn.solvers import Adjoint, Equation, Recurrence, default_tolerance
 from lipcheck.nn.solvers.problems import Map, lengths
 
 
@@ -110,7 +110,7 @@ class FixedPoint(SolvedLayer):
             return f(rows.reshape(shape).to(dtype, copy=True)).reshape_as(rows).to(rows.dtype)
 
         rows = start.detach().reshape(samples, -1).to(working_dtype(dtype))
-        problem = Problem(step)
+        problem = Equation(step)
         solution = self._solve(problem, rows, tol)
         state = solution.z.detach().requires_grad_(start.requires_grad)
         image = step(state)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from lipcheck.errors import ConvergenceError, LipcheckError, UsageError
 from lipcheck.nn.solvers import (
     SOLVERS,
-    Outcome,
-    Problem,
+    Convergence,
+    Equation,
     Recurrence,
     RecurrenceAdjoint,
     Solution,
@@ -83,11 +83,11 @@ class SolvedLayer(nn.Module):
         if self.strict and not (rows.sum().isfinite() or rows.isfinite().all()):
             raise ConvergenceError(f"{type(self).__name__} met NaN or infinity. Check its input and weights.")
 
-    def _solve(self, problem: Problem, start: Tensor, tol: float) -> Solution:
+    def _solve(self, problem: Equation, start: Tensor, tol: float) -> Solution:
         self._require_finite(start)
         return solve(problem, start, solver=self.solver, tol=tol, max_iter=self.max_iter)
 
-    def _accept(self, solution: Outcome) -> None:
+    def _accept(self, solution: Convergence) -> None:
         # Plain attributes: nn.Module's __setattr__ costs as much as a step of a small layer.
         vars(self).update(
             iterations=solution.iterations,
@@ -96,7 +96,7 @@ class SolvedLayer(nn.Module):
         )
         self._require_converged(solution, "forward")
 
-    def _require_converged(self, solution: Outcome, direction: str) -> None:
+    def _require_converged(self, solution: Convergence, direction: str) -> None:
         if solution.converged:
             return
         failed = ~(solution.residuals <= solution.tol)
@@ -111,7 +111,7 @@ class SolvedLayer(nn.Module):
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _solve_adjoint(
-        self, pose: Callable[[Tensor], Problem], gradient: Tensor, factors: Factors | None, tol: float
+        self, pose: Callable[[Tensor], Equation], gradient: Tensor, factors: Factors | None, tol: float
     ) -> Tensor:
         """Solve the linear problem `pose(gradient)` with the same relative accuracy at any loss scale."""
         scale = gradient.abs().amax(1, keepdim=True)

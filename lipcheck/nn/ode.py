@@ -27,7 +27,7 @@ from lipcheck.nn.reads import (
     version,
 )
 from lipcheck.nn.solvers import default_tolerance
-from lipcheck.nn.solvers.runge_kutta import MAX_STEPS, Field, Step, Stepper, replayed_backwards
+from lipcheck.nn.solvers.runge_kutta import MAX_STEPS, Field, Stepper, TimeStep, replayed_backwards
 from lipcheck.nn.solvers.step_control import AdjointControl, StateControl
 
 _FIRST_STEP = 0.05
@@ -297,7 +297,7 @@ class _Solve:
         if edited or self._differs(self._field(0.0, start), self.first_rate, self.last_rate):
             raise UsageError(_CHANGED)
 
-    def _require_same_step(self, step: Step, start: Tensor) -> None:
+    def _require_same_step(self, step: TimeStep, start: Tensor) -> None:
         # What f makes for itself is new in each call, so only what two calls share comes from outside.
         if (strangers := self._strangers(step)) and strangers.keys() & self._strangers(step).keys():
             raise UsageError(_CHANGED)
@@ -306,7 +306,7 @@ class _Solve:
         if step.end == self.t1 and any(self._differs(*each) for each in ends):
             raise UsageError(_CHANGED)
 
-    def _strangers(self, step: Step) -> dict[int, Tensor]:
+    def _strangers(self, step: TimeStep) -> dict[int, Tensor]:
         """What f reads at the end of this step, and did not in the forward pass."""
         with torch.enable_grad():
             rate = self._rate(step.end, step.after, watcher := Reads())
@@ -320,7 +320,7 @@ class _Solve:
             other_end.abs().max()
         )
 
-    def _require_no_jump(self, step: Step) -> None:
+    def _require_no_jump(self, step: TimeStep) -> None:
         """The adjoint system lacks the term for when the state crosses a jump, which forces a short step."""
         if abs(step.length) > 1e-2 * abs(self.t1):
             return

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from lipcheck.errors import UsageError
 from lipcheck.nn.implicit import ReplaceGradient, SolvedLayer, require_width
-from lipcheck.nn.solvers import Outcome
+from lipcheck.nn.solvers import Convergence
 from lipcheck.nn.solvers.active_set import minimise, respond
 from lipcheck.nn.solvers.faces import Programme
 
@@ -75,7 +75,7 @@ class ConvexQP(SolvedLayer):
         self._require_finite(rows)
         programme = Programme(*(each.detach() for each in terms))
         found = minimise(programme, rows.detach(), self.max_iter)
-        self._accept(Outcome(found.errors, found.iterations, tol))
+        self._accept(Convergence(found.errors, found.iterations, tol))
         (Q, A, b, G, h), point = terms, found.point
         if not (torch.is_grad_enabled() and any(each.requires_grad for each in (rows, *terms))):
             return point.z.to(dtype).reshape(x.shape)
@@ -85,7 +85,7 @@ class ConvexQP(SolvedLayer):
             pulled, errors = respond(programme, found, force)
             # A gradient scaler expects to see its overflow.
             errors = torch.where(force.isfinite().all(1), errors, 0)
-            self._require_converged(Outcome(errors, 1, tol), "backward")
+            self._require_converged(Convergence(errors, 1, tol), "backward")
             return -pulled
 
         # The conditions of optimality go on the tape, and the implicit function theorem turns them into z.

@@ -30,7 +30,7 @@ from lipcheck.remedies.training.run import layout_for
 from lipcheck.remedies.training.task import rows_for
 from lipcheck.rewrite.rescale.equalization import constraints_for
 from lipcheck.rewrite.rescale.layerwise import sources_of, with_factors
-from lipcheck.rewrite.rescale.trial import Outcome, Trial
+from lipcheck.rewrite.rescale.trial import Rescaled, Trial
 from lipcheck.storage.drafts import Storage, storage
 from lipcheck.storage.footprint import default_output
 from lipcheck.training.layout import constants_in
@@ -49,7 +49,7 @@ def prospects_of(path: Path, options: Mapping[str, Any]) -> Iterator[Prospects]:
     shared = {name: options[name] for name in SearchOptions.__annotations__ if options.get(name) is not None}
     settings = replace(Settings.of(**shared), tight=False, gap=None, gains=False)
     model, draft = open_model(path, settings), default_output("normalize", path)
-    with torch.no_grad(), storage(model, None, draft, in_place=False, dry_run=True) as place:
+    with torch.no_grad(), storage(model, draft, in_place=False, dry_run=True) as place:
         yield Prospects(model, settings, place)
 
 
@@ -67,7 +67,7 @@ class Prospects:
         if self._can_store:
             old, new = self.model, self.place.store(changes)
             before, after = (Trial(m, graph_of(m, self.settings), _unasked, changes) for m in (old, new))
-            require_unharmed(before, Outcome(after), None, self.settings)
+            require_unharmed(before, Rescaled(after), None, self.settings)
 
     def for_modules(self, names: Collection[str]) -> None:
         for name, part in open_parts(self.model, list(names)):
@@ -128,7 +128,7 @@ class Prospects:
                 "No target for the layers was sought, for lack of time. Try some with --dry-run."
             )
 
-        def rescaled(target: float) -> tuple[Trial, Outcome]:
+        def rescaled(target: float) -> tuple[Trial, Rescaled]:
             return self._job(target).layers_from(self._first, ())
 
         def suffices(target: float) -> bool:

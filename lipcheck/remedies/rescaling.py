@@ -22,18 +22,12 @@ from lipcheck.remedies.surroundings import (
     require_whole_varying,
     without_holds,
 )
-from lipcheck.remedies.targets import (
-    bound_of,
-    branched_bound,
-    checked,
-    proof_of,
-    require_time_left,
-)
+from lipcheck.remedies.targets import bound_of, branched_bound, checked, proof_of, require_time_left
 from lipcheck.report import missing_flag
 from lipcheck.rewrite.rescale.drift import random_inputs, require_multiple, require_varying, spread_left_on
 from lipcheck.rewrite.rescale.layerwise import rescale_layers
 from lipcheck.rewrite.rescale.product import meets_product, rescale_product
-from lipcheck.rewrite.rescale.trial import Goal, Outcome, Trial
+from lipcheck.rewrite.rescale.trial import Goal, Rescaled, Trial
 from lipcheck.rewrite.rescale.uniform import rescale_network
 from lipcheck.storage.drafts import Storage
 
@@ -62,7 +56,7 @@ class Rescaling:
     place: Storage
     tolerance: float = 0.0
 
-    def layers(self, globs: Sequence[str]) -> tuple[Trial, Outcome]:
+    def layers(self, globs: Sequence[str]) -> tuple[Trial, Rescaled]:
         first = bound_of(self.model, self.settings, tight=False, observe=not self.exact)
         linear_layers_matching(first.report.layers, globs)
         limits = Limits.of(max_layer=dict.fromkeys(globs or ["*"], self.target), tolerance=self.tolerance)
@@ -70,11 +64,11 @@ class Rescaling:
             return self._unchanged(proof, None)
         return self.layers_from(first, globs)
 
-    def layers_from(self, first: Measurement, globs: Sequence[str]) -> tuple[Trial, Outcome]:
+    def layers_from(self, first: Measurement, globs: Sequence[str]) -> tuple[Trial, Rescaled]:
         original, chosen = self._original(first), linear_layers_matching(first.report.layers, globs)
         return original, rescale_layers(original, self._goal(tight=False), chosen)
 
-    def product(self, in_place: bool) -> tuple[Trial, Outcome]:
+    def product(self, in_place: bool) -> tuple[Trial, Rescaled]:
         first = bound_of(self.model, self.settings, tight=False)
         linear_layers_matching(first.report.layers, ())
         if meets_product(first.report, self.target) and not self.exact:
@@ -88,7 +82,7 @@ class Rescaling:
         original = self._original(first)
         return original, rescale_product(original, self._goal(tight=False))
 
-    def network(self) -> tuple[Trial, Outcome]:
+    def network(self) -> tuple[Trial, Rescaled]:
         model, settings = self.model, self.settings
         limits = Limits.of(max_bound=self.target, tolerance=self.tolerance)
         first = bound_of(model, settings, tight=False, observe=True)
@@ -102,7 +96,7 @@ class Rescaling:
             return self.network_from(branched, goal)
         return self.network_from(bound_of(model, settings, tight=True) if settings.tight else first)
 
-    def network_from(self, measured: Measurement, goal: Goal | None = None) -> tuple[Trial, Outcome]:
+    def network_from(self, measured: Measurement, goal: Goal | None = None) -> tuple[Trial, Rescaled]:
         original, settings = self._original(measured), self.settings
         plain_units = settings.input_scale is None and settings.output_scale is None
         goal = goal or self._goal(tight=settings.tight)
@@ -115,7 +109,7 @@ class Rescaling:
     def _original(self, measured: Measurement) -> Trial:
         return Trial(self.model, measured.graph, lambda: measured)
 
-    def _unchanged(self, measured: Measurement, alpha: float | None) -> tuple[Trial, Outcome]:
+    def _unchanged(self, measured: Measurement, alpha: float | None) -> tuple[Trial, Rescaled]:
         stored = self.place.store({})
         options = (
             {**measured.report.options, "tolerance": self.tolerance}
@@ -124,7 +118,7 @@ class Rescaling:
         )
         same = replace(measured, report=replace(measured.report, model=stored.source, options=options))
         notice = "The model already meets the target, so its weights are unchanged."
-        return self._original(measured), Outcome(self._original(same), alpha, (notice,))
+        return self._original(measured), Rescaled(self._original(same), alpha, (notice,))
 
     def _goal(self, *, tight: bool) -> Goal:
         return self._goal_proved_by(lambda stored: bound_of(stored, self.settings, tight=tight))
@@ -138,7 +132,7 @@ class Rescaling:
         return Goal(self.target, self.exact, attempt)
 
 
-def require_unharmed(original: Trial, outcome: Outcome, samples: Samples | None, settings: Settings) -> None:
+def require_unharmed(original: Trial, outcome: Rescaled, samples: Samples | None, settings: Settings) -> None:
     before, after, alpha = original.graph, outcome.trial.graph, outcome.alpha
     if before is None or after is None:
         return
@@ -158,7 +152,7 @@ def require_unharmed(original: Trial, outcome: Outcome, samples: Samples | None,
 
 
 def faint_outputs(
-    original: Trial, outcome: Outcome, settings: Settings, *, in_place: bool
+    original: Trial, outcome: Rescaled, settings: Settings, *, in_place: bool
 ) -> tuple[str, ...]:
     """Refuses in place. Otherwise it gives a notice, where the report has no alpha to tell."""
     subject, factor = (

@@ -1,17 +1,17 @@
-"""Results as text, JSON, Markdown, HTML and JUnit XML. A result becomes a `Document`, and that a format."""
+"""Results as text, JSON, Markdown, HTML and JUnit XML. A result becomes a `ReportPage`, and that a format."""
 
 import json
 from collections.abc import Sequence
 from importlib import import_module
 from typing import TextIO
 
-from lipcheck.render.document import Commands, Document, Paragraph, printable
+from lipcheck.render.document import Commands, Paragraph, ReportPage, printable
 from lipcheck.report import SCHEMA
 
-__all__ = ["Commands", "Document", "Paragraph", "printable", "render"]
+__all__ = ["Commands", "Paragraph", "ReportPage", "printable", "render"]
 
 
-def render(documents: Sequence[Document], format: str, *, screen: TextIO | None = None) -> str:
+def render(documents: Sequence[ReportPage], format: str, *, screen: TextIO | None = None) -> str:
     """One report on all the documents. Text takes its width, colours and characters from `screen`."""
     if format == "json":
         reports = [document.data for document in documents]

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 
-from lipcheck.render.document import Bar, Chart, Document, Mark, Paragraph, Table
+from lipcheck.render.document import Bar, Chart, Mark, Paragraph, ReportPage, Table
 from lipcheck.render.facts import facts_of, scope_of, title_of
 from lipcheck.render.figures import down, nearest
 from lipcheck.report import Certification
@@ -28,7 +28,7 @@ class _Curve:
         return self.count(radius) / self.samples
 
 
-def certification_document(result: Certification) -> Document:
+def certification_document(result: Certification) -> ReportPage:
     curve, attacked = _Curve(result), _Curve(result, attacked=True) if result.attack_radii else None
     summary = [
         Paragraph(
@@ -47,7 +47,7 @@ def certification_document(result: Certification) -> Document:
         )
         summary.append(Paragraph(f"Among the correct samples, {spread}."))
     summary += [Paragraph(f"Assumed: {assumption}", "faint") for assumption in result.assumptions]
-    return Document(
+    return ReportPage(
         title=title_of("certify", result.model),
         data=result.to_dict(),
         details=[_chart(curve, attacked, result), _table(curve, attacked, result.radius)],

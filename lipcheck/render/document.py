@@ -104,7 +104,7 @@ Block = Paragraph | Commands | Table | Chart
 
 
 @dataclass(frozen=True, kw_only=True)
-class Document:
+class ReportPage:
     title: str
     data: Mapping[str, Any]
     """The JSON form."""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from lipcheck.render.document import Block, Case, Chart, Document, Mark, Paragraph, Table
+from lipcheck.render.document import Block, Case, Chart, Mark, Paragraph, ReportPage, Table
 from lipcheck.render.facts import facts_of, scope_of, title_of
 from lipcheck.render.figures import down, nearest, up
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from lipcheck.results.finetuning import Finetuning
 
 
-def finetuning_document(result: Finetuning) -> Document:
+def finetuning_document(result: Finetuning) -> ReportPage:
     before, verdict = result.before.report, _verdict(result)
     summary: list[Block] = [Paragraph(verdict, "good"), *_cost(result)]
     summary += [Paragraph(f"Assumed: {each}", "faint") for each in result.after.report.assumptions]
@@ -24,7 +24,7 @@ def finetuning_document(result: Finetuning) -> Document:
         )
     summary.append(Paragraph(f"Wrote {result.output}" if result.output else "Nothing was written."))
     own = {"target": result.target, "keep": result.keep, "steps": result.steps}
-    return Document(
+    return ReportPage(
         title=title_of("finetune", before.model),
         data=result.to_dict(),
         details=[_figures(result), *([_chart(result)] if result.stages else [])],

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from lipcheck.render.document import Block, Case, Document, Paragraph, Table
+from lipcheck.render.document import Block, Case, Paragraph, ReportPage, Table
 from lipcheck.render.facts import facts_of, scope_of, title_of
 from lipcheck.render.figures import nearest, network_bound, up
 from lipcheck.report import Report
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from lipcheck.results.conversion import Candidate, Conversion, NewLayer
 
 
-def conversion_document(result: Conversion) -> Document:
+def conversion_document(result: Conversion) -> ReportPage:
     before, after = result.before, result.after
     if before is None or after is None:
         return _listing(result)
@@ -22,7 +22,7 @@ def conversion_document(result: Conversion) -> Document:
     summary: list[Block] = [_comparison(result, before, old, new), *_function(result), *_drift(result)]
     summary += [Paragraph(f"Assumed: {assumption}", "faint") for assumption in after.assumptions]
     summary.append(Paragraph(f"Wrote {result.output}" if result.output else "Dry run: nothing was written."))
-    return Document(
+    return ReportPage(
         title=title_of("implicit", result.model),
         data=result.to_dict(),
         details=[_new_layers(result)] if result.layers else [],
@@ -33,7 +33,7 @@ def conversion_document(result: Conversion) -> Document:
     )
 
 
-def _listing(result: Conversion) -> Document:
+def _listing(result: Conversion) -> ReportPage:
     rows = [
         (each.name, f"no: {each.obstacle}" if each.obstacle else f"yes: {_form(each)}")
         for each in result.candidates
@@ -44,7 +44,7 @@ def _listing(result: Conversion) -> Document:
         if count
         else "No layer can be replaced: that takes a dense layer with an activation after it."
     )
-    return Document(
+    return ReportPage(
         title=title_of("implicit", result.model),
         data=result.to_dict(),
         details=[Table("Linear layers", ("Layer", "Candidate"), rows, text_columns=2)] if rows else [],

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from lipcheck.render.document import Case, Document, Paragraph, Table, Tone
+from lipcheck.render.document import Case, Paragraph, ReportPage, Table, Tone
 from lipcheck.render.facts import facts_of, scope_of, title_of
 from lipcheck.render.figures import down, nearest, network_bound, up
 from lipcheck.report import Network
@@ -14,12 +14,12 @@ if TYPE_CHECKING:
     from lipcheck.results.normalization import Normalization
 
 
-def normalization_document(result: Normalization) -> Document:
+def normalization_document(result: Normalization) -> ReportPage:
     before, bound = result.before, _bound(result)
     summary = [Paragraph(bound, "good"), *_function(result), *_drift(result)]
     summary += [Paragraph(f"Assumed: {assumption}", "faint") for assumption in result.after.assumptions]
     summary.append(Paragraph(f"Wrote {result.output}" if result.output else "Nothing was written."))
-    return Document(
+    return ReportPage(
         title=title_of("normalize", before.model),
         data=result.to_dict(),
         details=[_layers(result)],

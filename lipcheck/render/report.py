@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from lipcheck.descriptions import listed_entries
 from lipcheck.render.checks import baseline_blocks, check_blocks, check_cases
-from lipcheck.render.document import Block, Case, Document, Paragraph, Table
+from lipcheck.render.document import Block, Case, Paragraph, ReportPage, Table
 from lipcheck.render.facts import facts_of, scope_of, title_of
 from lipcheck.render.figures import down, nearest, up
 from lipcheck.render.gains import gain_blocks, gain_cases
@@ -15,7 +15,7 @@ from lipcheck.report import Report, missing_flag
 _REASONS_SHOWN = 12
 
 
-def report_document(report: Report, command: str | None = None) -> Document:
+def report_document(report: Report, command: str | None = None) -> ReportPage:
     verdict = [_headline(report), *_evidence(report), *largest_factors(report.layers)]
     verdict += [Paragraph(f"Assumed: {assumption}", "faint") for assumption in report.assumptions]
     details = [interval_chart(report.layers), depth_chart(report), *layer_table(report.layers)]
@@ -29,7 +29,7 @@ def report_document(report: Report, command: str | None = None) -> Document:
         details += verdict
         summary = [*baseline_blocks(report), *check_blocks(report.checks)]
         cases = check_cases(report.checks)
-    return Document(
+    return ReportPage(
         title=title_of(command or ("estimate" if report.checks is None else "check"), report.model),
         data=report.to_dict(),
         details=details,

@@ -9,9 +9,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
-
-from torch import nn
 
 from lipcheck.errors import RewriteError
 from lipcheck.files import staged
@@ -23,33 +20,18 @@ from lipcheck.report import Report
 from lipcheck.storage.destinations import require_older_version
 
 
-class Storage(Protocol):
-    def store(self, changes: Mapping[str, Change]) -> Model:
-        """The original with these changes, as it reads back. It replaces the last one stored."""
-
-    def companions(self) -> list[str]:
-        """The names of the files that the last one stored needs beside it."""
-
-
 @dataclass(frozen=True)
-class _Copies:
+class Storage:
+    """Without a `draft` to write, it makes copies of the model's module."""
+
     model: Model
-    module: nn.Module
-
-    def store(self, changes: Mapping[str, Change]) -> Model:
-        return load_model(scaled_module(self.module, changes), self.model.request)
-
-    def companions(self) -> list[str]:
-        return []
-
-
-@dataclass(frozen=True)
-class _Drafts:
-    model: Model
-    draft: Path
+    draft: Path | None
     in_place: bool
 
     def store(self, changes: Mapping[str, Change]) -> Model:
+        """The original with these changes, as it reads back. It replaces the last one stored."""
+        if self.draft is None:
+            return load_model(scaled_module(self.model.to_module(), changes), self.model.request)
         for earlier in self.draft.parent.iterdir():
             (shutil.rmtree if earlier.is_dir() else os.unlink)(earlier)
         if self.in_place and not changes:
@@ -61,8 +43,13 @@ class _Drafts:
         self.model.write(changes, self.draft)
         return load_model(self.draft, self.model.request)
 
-    def companions(self) -> list[str]:
-        return sorted(path.name for path in self.draft.parent.iterdir() if path != self.draft)
+    def notices(self) -> Iterator[str]:
+        """On the files of the last one stored."""
+        files = self.draft.parent.iterdir() if self.draft else ()
+        if companions := sorted(file.name for file in files if file != self.draft):
+            yield f"The new model keeps its weights in {some(companions)}: move them together."
+        if twins := self.model.twins():
+            yield f"The folder holds the same weights again in {some(twins)}, where they change alike."
 
 
 @contextmanager
@@ -79,26 +66,13 @@ def drafted(destination: Path | None, dry_run: bool, *, in_place: bool = False) 
 
 
 @contextmanager
-def storage(
-    model: Model, module: nn.Module | None, destination: Path | None, *, in_place: bool, dry_run: bool
-) -> Iterator[Storage]:
+def storage(model: Model, destination: Path | None, *, in_place: bool, dry_run: bool) -> Iterator[Storage]:
     """For new values of the model's own tensors. The last model stored is the one that is kept."""
     replaced = None if in_place or dry_run else destination
     require_older_version(model, replaced)
     with drafted(destination, dry_run, in_place=in_place) as draft:
-        if draft:
-            yield _Drafts(model, draft, in_place)
-            require_older_version(model, replaced)  # The work can be long enough for an edit.
-        else:
-            assert module is not None
-            yield _Copies(model, module)
-
-
-def notices_on_files(model: Model, place: Storage) -> Iterator[str]:
-    if companions := place.companions():
-        yield f"The new model keeps its weights in {some(companions)}: move them together."
-    if twins := model.twins():
-        yield f"The folder holds the same weights again in {some(twins)}, where they change alike."
+        yield Storage(model, draft, in_place)
+        require_older_version(model, replaced)  # The work can be long enough for an edit.
 
 
 def as_saved(report: Report, destination: Path | None) -> Report:

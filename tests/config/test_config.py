@@ -4,9 +4,9 @@ import pytest
 
 from lipcheck import LipcheckError
 from lipcheck.config import plan_jobs
-from lipcheck.config.schema import Settings
+from lipcheck.config.schema import ModelSettings
 
-OPEN = dict.fromkeys(Settings.model_fields.keys() - {"model"})
+OPEN = dict.fromkeys(ModelSettings.model_fields.keys() - {"model"})
 
 
 @pytest.fixture(autouse=True)

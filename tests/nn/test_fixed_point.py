@@ -9,7 +9,7 @@ from torch.func import functional_call
 
 from lipcheck.errors import ConvergenceError, UsageError
 from lipcheck.nn import FixedPoint
-from lipcheck.nn.solvers import Problem, methods
+from lipcheck.nn.solvers import Equation, methods
 
 SOLVERS = ["auto", "newton", "anderson", "broyden", "iterate"]
 
@@ -118,7 +118,7 @@ def test_damping_stops_newton_from_cycling_on_relu():
 
     z = torch.zeros(1, 1, dtype=torch.float64)
     for _ in range(20):
-        z = z + (step(z) - z) / (1 - Problem(step).jacobians(z)[0])
+        z = z + (step(z) - z) / (1 - Equation(step).jacobians(z)[0])
     assert (step(z) - z).abs() > 1
     assert FixedPoint(lambda z, x: step(z), solver="newton")(z).item() == pytest.approx(2)
 

@@ -5,7 +5,7 @@ from torch import nn
 
 import lipcheck
 from lipcheck.nn import FixedPoint, NeuralODE
-from lipcheck.nn.solvers.problems import Problem
+from lipcheck.nn.solvers.problems import Equation
 from lipcheck.ops.implicit import patience
 from tests.models import Lambda
 
@@ -21,8 +21,8 @@ class Loop(nn.Module):
 
 
 def test_a_large_loop_that_is_no_contraction_forms_no_jacobian(monkeypatch):
-    formed, jacobians = [], Problem.jacobians
-    monkeypatch.setattr(Problem, "jacobians", lambda self, z: formed.append(z.shape) or jacobians(self, z))
+    formed, jacobians = [], Equation.jacobians
+    monkeypatch.setattr(Equation, "jacobians", lambda self, z: formed.append(z.shape) or jacobians(self, z))
     monkeypatch.setattr(patience, "MOST_EVALUATIONS", 200)
     assert lipcheck.estimate(FixedPoint(Loop()), input_shape=(1, 1, 130)).network.status == "unsupported"
     assert not formed

@@ -24,7 +24,7 @@ from lipcheck.ops.assembly import require_size
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltModule:
     module: nn.Module
     state: StateDict
     """The file's tensors, under the module's keys."""
@@ -52,7 +52,7 @@ def _as_seen_by(key: str, tied: str, change: Change, own: StateDict) -> Change:
     return own[tied].as_addressed(change).movedim(tuple(range(len(order))), order)
 
 
-def build(spec: str, file: Mapping[str, StateDict], path: Path, choice: str | None) -> Built:
+def build(spec: str, file: Mapping[str, StateDict], path: Path, choice: str | None) -> BuiltModule:
     """`choice` is that of --weights."""
     groups = {place: without_wrappers(state) for place, state in chosen(file, choice).items()}
     advice = "It must name a function or class that builds the model with no arguments."
@@ -85,7 +85,7 @@ def build(spec: str, file: Mapping[str, StateDict], path: Path, choice: str | No
     left_out = (
         f"The weights under '{place}' are measured. Others, such as '{others[0]}', are not." if others else ""
     )
-    return Built(module, state, (left_out,) if left_out else ())
+    return BuiltModule(module, state, (left_out,) if left_out else ())
 
 
 def _built(factory: Factory, spec: str, options: Mapping[str, int]) -> nn.Module:

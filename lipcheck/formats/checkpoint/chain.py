@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from lipcheck.errors import ModelError, UsageError
-from lipcheck.formats.checkpoint.layers import Weights
+from lipcheck.formats.checkpoint.layers import StoredWeights
 from lipcheck.formats.checkpoint.naming import MATRIX, bias_of, is_bias, leaf_of, sibling
 from lipcheck.formats.checkpoint.store import some
 from lipcheck.formats.model import Request
@@ -19,7 +19,7 @@ _CHAIN = (
 _ADVICE = "Name the model's code with --arch."
 
 
-def chain_graph(weights: Weights, request: Request) -> Graph:
+def chain_graph(weights: StoredWeights, request: Request) -> Graph:
     norms = {key: _batch_norm_keys(key, weights) for key in weights.tensors if _is_variance(key, weights)}
     parts = [name for key, names in norms.items() for name in (*names, sibling(key, "num_batches_tracked"))]
     require_one_chain(weights, request, besides={*parts, *filter(is_bias, weights.tensors)})
@@ -40,7 +40,7 @@ def chain_graph(weights: Weights, request: Request) -> Graph:
     return builder.finish([x])
 
 
-def require_one_chain(weights: Weights, request: Request, besides: Collection[str | None] = ()) -> None:
+def require_one_chain(weights: StoredWeights, request: Request, besides: Collection[str | None] = ()) -> None:
     """Every stored tensor must be the weight or the bias of a plain layer, or be among `besides`."""
     if len(weights.state_dicts) > 1:
         raise ModelError(
@@ -67,7 +67,7 @@ def require_one_chain(weights: Weights, request: Request, besides: Collection[st
             raise ModelError(f"A chain cannot count '{layer.name}': {layer.obstacle}")
 
 
-def chain_notices(weights: Weights) -> tuple[str, ...]:
+def chain_notices(weights: StoredWeights) -> tuple[str, ...]:
     """Signs that the model is not the chain that the user says it is."""
     layers = [layer for layer in weights.layers.values() if layer.kind == "linear"]
     for before, layer in zip([None, *layers], layers, strict=False):
@@ -77,7 +77,7 @@ def chain_notices(weights: Weights) -> tuple[str, ...]:
     return ()
 
 
-def _links(weights: Weights, builder: Builder) -> list[tuple[str, Op, Shape]]:
+def _links(weights: StoredWeights, builder: Builder) -> list[tuple[str, Op, Shape]]:
     """Each stored operator, with its name and the shape of its input."""
     links: list[tuple[str, Op, Shape]] = []
     for key in weights.tensors:
@@ -93,11 +93,11 @@ def _links(weights: Weights, builder: Builder) -> list[tuple[str, Op, Shape]]:
     return links
 
 
-def _is_variance(key: str, weights: Weights) -> bool:
+def _is_variance(key: str, weights: StoredWeights) -> bool:
     return leaf_of(key) == "running_var" and sibling(key, "running_mean") in weights.tensors
 
 
-def _batch_norm_keys(key: str, weights: Weights) -> list[str | None]:
+def _batch_norm_keys(key: str, weights: StoredWeights) -> list[str | None]:
     """Those of its scale, shift, mean and variance."""
     choices = (("weight", "gamma", "scale"), ("bias", "beta"), ("running_mean",), ("running_var",))
     return [
@@ -106,7 +106,7 @@ def _batch_norm_keys(key: str, weights: Weights) -> list[str | None]:
     ]
 
 
-def const_of(key: str | None, weights: Weights) -> Const | None:
+def const_of(key: str | None, weights: StoredWeights) -> Const | None:
     tensor = weights.tensors.get(key or "")
     if tensor and not tensor.read:
         raise ModelError(
@@ -115,7 +115,7 @@ def const_of(key: str | None, weights: Weights) -> Const | None:
     return Const(tensor.read(), key) if tensor and tensor.read else None
 
 
-def _layer(layer: StoredLayer, key: str, weights: Weights) -> tuple[Op, Shape]:
+def _layer(layer: StoredLayer, key: str, weights: StoredWeights) -> tuple[Op, Shape]:
     outputs, inputs = layer.shape[1::-1] if "transpose" in layer.op else layer.shape[:2]
     weight, bias = Const(layer.read(), layer.sources[0]), const_of(bias_of(key, weights.tensors), weights)
     fits = bias is None or bias.shape == (outputs,)
@@ -128,7 +128,7 @@ def _layer(layer: StoredLayer, key: str, weights: Weights) -> tuple[Op, Shape]:
     return SizeFree((1, outputs), weight, bias, layer.op, layer.error), (1, inputs)
 
 
-def _batch_norm(key: str, weights: Weights) -> tuple[Op, Shape]:
+def _batch_norm(key: str, weights: StoredWeights) -> tuple[Op, Shape]:
     parts = [const_of(name, weights) for name in _batch_norm_keys(key, weights)]
     gamma, beta, mean, variance = parts
     assert mean and variance

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from lipcheck.errors import ModelError, UsageError
 from lipcheck.formats.checkpoint.chain import const_of, require_one_chain
-from lipcheck.formats.checkpoint.layers import Weights
+from lipcheck.formats.checkpoint.layers import StoredWeights
 from lipcheck.formats.checkpoint.layouts import COMPUTED_ERROR
 from lipcheck.formats.checkpoint.naming import bias_of, family_of, long_axes
 from lipcheck.formats.checkpoint.orientation import follow_each_other
@@ -22,10 +22,10 @@ from lipcheck.ops import Builder, Curve, Operand, Softmax, activations
 from lipcheck.ops.shifted import Shifted
 from lipcheck.ops.undecided import EitherSide
 
-Step = Curve | Softmax | None
+AfterLayer = Curve | Softmax | None
 """What follows a dense layer. None is nothing."""
 
-STEPS: dict[str, Step] = {
+STEPS: dict[str, AfterLayer] = {
     "relu": activations.RELU, "tanh": activations.TANH, "sigmoid": activations.SIGMOID,
     "gelu": activations.GELU, "silu": activations.SILU, "swish": activations.SILU, "mish": activations.MISH,
     "selu": activations.SELU, "softplus": activations.softplus(), "softsign": activations.SOFTSIGN,
@@ -47,7 +47,7 @@ _NO_BIASES = (
 )
 
 
-class Link(NamedTuple):
+class DenseLayer(NamedTuple):
     name: str
     weight: Const
     """(out, in)"""
@@ -56,7 +56,7 @@ class Link(NamedTuple):
     either_side: bool
 
 
-def step_named_by(arch: str) -> Step:
+def step_named_by(arch: str) -> AfterLayer:
     """From `chain:NAME` or `chain:NAME:PARAMETER`."""
     name, _, parameter = arch.lower().partition(":")[2].partition(":")
     if name in _WITH_PARAMETER and re.fullmatch(r"(-?[0-9]{0,9}\.?[0-9]{1,20})?", parameter):
@@ -70,7 +70,7 @@ def step_named_by(arch: str) -> Step:
     )
 
 
-def links_of(weights: Weights, request: Request, *, ordered: bool) -> list[Link]:
+def links_of(weights: StoredWeights, request: Request, *, ordered: bool) -> list[DenseLayer]:
     """The layers in the order in which they run. `ordered` says that the file keeps one."""
     require_one_chain(weights, request)
     weights = replace(weights, layers={k: v for k, v in weights.layers.items() if k not in weights.declared})
@@ -98,7 +98,7 @@ def _has_two_sides(layer: StoredLayer, both_fit: bool) -> bool:
     return not weight.equal(weight.T)
 
 
-def _in_order(weights: Weights, *, ordered: bool) -> list[str]:
+def _in_order(weights: StoredWeights, *, ordered: bool) -> list[str]:
     """In a file without an order, numbers sort the names that are otherwise alike, and shapes the rest."""
     families: dict[str, list[str]] = {}
     for key in weights.layers:
@@ -113,7 +113,7 @@ def _in_order(weights: Weights, *, ordered: bool) -> list[str]:
     raise ModelError(f"The layers {listed} {problem}. {_ADVICE}")
 
 
-def _link(key: str, weights: Weights, either_side: bool) -> Link:
+def _link(key: str, weights: StoredWeights, either_side: bool) -> DenseLayer:
     layer, bias = weights.layers[key], const_of(bias_of(key, weights.tensors), weights)
     if bias and (long_axes(bias.shape) > 1 or bias.tensor.numel() != layer.shape[0]):
         raise ModelError(
@@ -121,10 +121,10 @@ def _link(key: str, weights: Weights, either_side: bool) -> Link:
             "Save the model again."
         )
     weight = Const(layer.read(), layer.sources[0])
-    return Link(layer.name, weight, bias and bias.map(lambda b: b.flatten()), either_side)
+    return DenseLayer(layer.name, weight, bias and bias.map(lambda b: b.flatten()), either_side)
 
 
-def input_of(builder: Builder, links: Sequence[Link], request: Request) -> Operand:
+def input_of(builder: Builder, links: Sequence[DenseLayer], request: Request) -> Operand:
     """A sample may have any shape with as many entries as the first layer takes."""
     width = links[0].weight.shape[1]
     name, shape = request.input_shapes[0] if request.input_shapes else (None, (1, width))
@@ -137,7 +137,9 @@ def input_of(builder: Builder, links: Sequence[Link], request: Request) -> Opera
     return builder.reshape(builder.input(name or "input", (1, *sample)), (1, width))
 
 
-def through(builder: Builder, x: Operand, links: Sequence[Link], steps: Sequence[Step]) -> Operand:
+def through(
+    builder: Builder, x: Operand, links: Sequence[DenseLayer], steps: Sequence[AfterLayer]
+) -> Operand:
     """Each layer, and the step after it."""
     if missing := [link.name for link in links if link.bias is None]:
         builder.assume(_NO_BIASES.format(some(missing)))

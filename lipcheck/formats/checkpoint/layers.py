@@ -38,7 +38,7 @@ _UNKNOWN = (
 
 
 @dataclass(frozen=True)
-class Weights:
+class StoredWeights:
     """What a file without a graph holds."""
 
     tensors: Mapping[str, Effective]
@@ -62,7 +62,7 @@ def weights_of(
     any_name: bool = False,
     ordered: bool = True,
     rows_listed: Collection[int] = (),
-) -> Weights:
+) -> StoredWeights:
     """With `any_name`, the format has no conventions, and every matrix but a bias is a dense layer.
 
     `ordered` says that the file keeps the order of its tensors, and `rows_listed` are the sizes of tables
@@ -104,7 +104,9 @@ def weights_of(
     padded = [key for key, layer in layers.items() if layer.geometry and not request.padding]
     layers |= {key: replace(layers[key], in_doubt="padding") for key in padded}
     layers |= {key: replace(layers[key], in_doubt="table") for key in undecided}
-    return Weights(tensors, layers, oriented, tuple(state_dicts), tuple(unlisted), declared, tuple(undecided))
+    return StoredWeights(
+        tensors, layers, oriented, tuple(state_dicts), tuple(unlisted), declared, tuple(undecided)
+    )
 
 
 def _operators(

@@ -199,8 +199,8 @@ def _spectral_norm(name: str, original: Effective, u: Effective, v: Effective) -
         left, right, found = u.double(), v.double(), []
         for matrix in (unfolded(weight, axis) for axis in readings()):
             sigma = left @ matrix @ right
-            doubt = error_of(len(left) + len(right)) * (left.abs() @ matrix.abs() @ right.abs())
-            if not doubt < abs(sigma) * COMPUTED_ERROR / 2 < math.inf:
+            roundoff = error_of(len(left) + len(right)) * (left.abs() @ matrix.abs() @ right.abs())
+            if not roundoff < abs(sigma) * COMPUTED_ERROR / 2 < math.inf:
                 raise _undefined(name, "spectral_norm")
             found.append(1 / sigma.item())
         return found

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from lipcheck.errors import ModelError
-from lipcheck.formats.checkpoint.layers import Weights
+from lipcheck.formats.checkpoint.layers import StoredWeights
 from lipcheck.formats.model import Model
 from lipcheck.graph import StoredLayer
 
@@ -31,7 +31,7 @@ def rows_listed(configs: Iterable[Config]) -> set[int]:
     }
 
 
-def with_tied_heads(model: Model, configs: Mapping[str, Config], weights: Weights) -> Model:
+def with_tied_heads(model: Model, configs: Mapping[str, Config], weights: StoredWeights) -> Model:
     """`configs` has one for each part of a folder."""
     for part, config in configs.items():
         prefix = f"{part}." if part and weights.state_dicts[1:] else ""
@@ -56,7 +56,7 @@ def with_tied_heads(model: Model, configs: Mapping[str, Config], weights: Weight
     return model
 
 
-def _tied_tables(config: Config, weights: Weights, prefix: str) -> Iterator[StoredLayer]:
+def _tied_tables(config: Config, weights: StoredWeights, prefix: str) -> Iterator[StoredLayer]:
     """transformers ties the two by default, so a config that is silent may tie them."""
     layers = {key: each for key, each in weights.layers.items() if key.startswith(prefix)}
     sizes = [section["vocab_size"] for section in _sections(config) if "vocab_size" in section]

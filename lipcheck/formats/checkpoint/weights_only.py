@@ -10,8 +10,15 @@ from torch import nn
 
 from lipcheck.errors import ModelError, UsageError
 from lipcheck.formats.checkpoint.chain import chain_graph, chain_notices
-from lipcheck.formats.checkpoint.dense_network import Link, Step, input_of, links_of, step_named_by, through
-from lipcheck.formats.checkpoint.layers import Weights
+from lipcheck.formats.checkpoint.dense_network import (
+    AfterLayer,
+    DenseLayer,
+    input_of,
+    links_of,
+    step_named_by,
+    through,
+)
+from lipcheck.formats.checkpoint.layers import StoredWeights
 from lipcheck.formats.checkpoint.layouts import Effective
 from lipcheck.formats.checkpoint.naming import each_family
 from lipcheck.formats.checkpoint.padding import padding_assumption
@@ -31,12 +38,12 @@ Around = Callable[[Builder, Operand, Callable[[Operand], Operand]], Operand]
 
 def from_weights(
     store: Store,
-    weights: Weights,
+    weights: StoredWeights,
     request: Request,
     source: Source,
     *,
     ordered: bool,
-    steps: Sequence[Step] | None = None,
+    steps: Sequence[AfterLayer] | None = None,
     around: Around = lambda _builder, x, layers: layers(x),
 ) -> Model:
     """`ordered` says that the file keeps its layers' order, and `steps` what it says follows each."""
@@ -81,8 +88,12 @@ def from_weights(
 
 
 def _dense_graph(
-    weights: Weights, request: Request, ordered: bool, steps: Sequence[Step] | None, around: Around
-) -> tuple[Graph, list[Link]]:
+    weights: StoredWeights,
+    request: Request,
+    ordered: bool,
+    steps: Sequence[AfterLayer] | None,
+    around: Around,
+) -> tuple[Graph, list[DenseLayer]]:
     builder = Builder()
     links = links_of(weights, request, ordered=ordered)
     if steps is None:
@@ -95,7 +106,7 @@ def _dense_graph(
     return builder.finish([around(builder, input_of(builder, links, request), layers)]), links
 
 
-def _module(graph: Graph, links: Sequence[Link]) -> nn.Module:
+def _module(graph: Graph, links: Sequence[DenseLayer]) -> nn.Module:
     if any(link.either_side for link in links):
         raise ModelError(WHICH_SIDE)
     return GraphModule(graph) if all(link.bias for link in links) else refuse_to_run()
@@ -117,7 +128,7 @@ def eval_mode_only(tensors: Mapping[str, Effective]) -> tuple[str, ...]:
     )
 
 
-def _assumptions(weights: Weights, request: Request) -> tuple[str, ...]:
+def _assumptions(weights: StoredWeights, request: Request) -> tuple[str, ...]:
     layers = weights.layers.items()
     tables = [each.name for key, each in layers if each.kind == "embedding" and key not in weights.declared]
     declared = [key for key in weights.tensors if key in weights.declared]
@@ -134,7 +145,7 @@ def _assumptions(weights: Weights, request: Request) -> tuple[str, ...]:
     return tuple(assumption for assumption, applies in assumptions.items() if applies)
 
 
-def _notices(weights: Weights, request: Request) -> tuple[str, ...]:
+def _notices(weights: StoredWeights, request: Request) -> tuple[str, ...]:
     padded = not request.padding and any(layer.geometry for layer in weights.layers.values())
     undecided = [weights.layers[key].name for key in weights.undecided]
     notices = {

@@ -20,7 +20,7 @@ _PLAIN = {
 }
 
 
-class Body:
+class NodeWriter:
     """Each method returns the name of the tensor that it made. `taken` gains those names."""
 
     def __init__(self, layer: str, dtype: int, opset: int, taken: set[str]) -> None:

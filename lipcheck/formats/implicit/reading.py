@@ -8,7 +8,7 @@ from dataclasses import replace
 from onnx import ModelProto
 
 from lipcheck.errors import ModelError, RewriteError
-from lipcheck.formats.implicit.bodies import Body
+from lipcheck.formats.implicit.bodies import NodeWriter
 from lipcheck.formats.implicit.skeleton import Marker, Skeleton, markers_of
 from lipcheck.formats.model import Model, Request
 from lipcheck.formats.onnx.document import prepare, reporting_damage
@@ -30,7 +30,7 @@ _STAND_IN = "lipcheck stand-in for {}"
 def _with_stand_ins(skeleton: Skeleton) -> ModelProto:
     """softsign(U x) has each layer's shape, and onnxruntime can run it to check the reading of the rest."""
 
-    def expand(body: Body, marker: Marker, layer: MonotoneEquilibrium) -> None:
+    def expand(body: NodeWriter, marker: Marker, layer: MonotoneEquilibrium) -> None:
         product = body.node("MatMul", marker.input, body.weight("U", layer.weight.tensor.T), name=marker.name)
         squashed = body.node("Softsign", product, output=_STAND_IN.format(marker.output))
         body.node("Identity", squashed, output=marker.output)

@@ -12,7 +12,7 @@ from typing import Any
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from lipcheck.errors import RewriteError
-from lipcheck.formats.implicit.bodies import Body
+from lipcheck.formats.implicit.bodies import NodeWriter
 from lipcheck.formats.model import Request
 from lipcheck.formats.onnx.document import parse_model, reporting_damage
 from lipcheck.formats.onnx.functions import inlined
@@ -93,7 +93,7 @@ class Skeleton:
         layers = {**self.layers, **{marker.output: layer for marker, layer in added}}
         return Skeleton(model, {marker.output: layers[marker.output] for marker in markers_of(model)})
 
-    def expanded(self, expand: Callable[[Body, Marker, MonotoneEquilibrium], None]) -> ModelProto:
+    def expanded(self, expand: Callable[[NodeWriter, Marker, MonotoneEquilibrium], None]) -> ModelProto:
         """A plain ONNX model, with the nodes that `expand` writes in place of each marker."""
         model, nodes = _copy(self.model), []
         opset = next((each.version for each in model.opset_import if not domain_of(each.domain)), 1)
@@ -103,7 +103,7 @@ class Skeleton:
                 nodes.append(node)
                 continue
             marker = Marker.of(node)
-            body = Body(marker.name, marker.dtype, opset, taken)
+            body = NodeWriter(marker.name, marker.dtype, opset, taken)
             expand(body, marker, self.layers[marker.output])
             nodes += body.nodes
             _add_weights(model, body.weights)

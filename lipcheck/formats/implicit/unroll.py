@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch.linalg import matrix_norm
 
-from lipcheck.formats.implicit.bodies import Body
+from lipcheck.formats.implicit.bodies import NodeWriter
 from lipcheck.formats.implicit.skeleton import Marker, Skeleton, markers_of
 from lipcheck.ops.implicit import MonotoneEquilibrium
 
@@ -32,7 +32,7 @@ def write_unrolled(skeleton: Skeleton, iterations: int | None, destination: Path
     return {marker.name: count for marker, count in counts.items()}
 
 
-def _iterate(body: Body, marker: Marker, layer: MonotoneEquilibrium, count: int) -> None:
+def _iterate(body: NodeWriter, marker: Marker, layer: MonotoneEquilibrium, count: int) -> None:
     """y = C (2 act(y) - y) + (I + C)(U x + b), as in `lipcheck.nn.equilibrium.respond`, and z = act(y)."""
     weight, contraction = layer.weight.tensor.double(), layer.contraction
     y = body.node(

@@ -26,7 +26,7 @@ class NotPlain(Exception):
     """An object, a function handle, a string array, or a sparse or complex matrix."""
 
 
-class Layout:
+class NestingCheck:
     """Raises ValueError or struct.error where the file is damaged."""
 
     def __init__(self, data: bytes) -> None:

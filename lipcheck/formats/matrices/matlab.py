@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lipcheck.errors import ModelError
-from lipcheck.formats.checkpoint.dense_network import STEPS, Step
+from lipcheck.formats.checkpoint.dense_network import STEPS, AfterLayer
 from lipcheck.formats.checkpoint.naming import natural_order
 from lipcheck.formats.detect import damaged
 from lipcheck.formats.matrices.arrays import MOST_BYTES, Arrays, past_limit
-from lipcheck.formats.matrices.mat_layout import Layout, NotPlain, TooLarge
+from lipcheck.formats.matrices.mat_layout import NestingCheck, NotPlain, TooLarge
 from lipcheck.ops import Softmax, activations
 
-_STEPS: dict[str, Step] = STEPS | {
+_STEPS: dict[str, AfterLayer] = STEPS | {
     "poslin": activations.RELU, "tansig": activations.TANH, "logsig": activations.SIGMOID,
     "satlin": activations.clip(0.0, 1.0), "satlins": activations.clip(-1.0, 1.0), "purelin": None,
     "softmax": Softmax((1,)),
@@ -55,7 +55,7 @@ class MatFile(Arrays):
             path, {name: _flat(name, arrays[name]) for name in sorted(arrays, key=natural_order)}
         )
 
-    def steps(self, layers: int) -> list[Step] | None:
+    def steps(self, layers: int) -> list[AfterLayer] | None:
         """What the file says follows each layer. A missing last name is nothing."""
         found = [each for each in _variables(self._content) if each.is_named(_ACTIVATIONS) and _is_text(each)]
         if not found:
@@ -159,7 +159,7 @@ def _load(path: Path) -> dict[str, Any]:
         raise past_limit(path)
     data = path.read_bytes()
     try:
-        Layout(data)
+        NestingCheck(data)
         with warnings.catch_warnings(action="error"):  # scipy only warns of a name that occurs twice
             content = scipy.io.loadmat(io.BytesIO(data), mat_dtype=True)
     except TooLarge:

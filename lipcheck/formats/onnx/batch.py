@@ -13,7 +13,7 @@ from lipcheck.errors import ModelError
 from lipcheck.formats.onnx.step import Entry
 from lipcheck.formats.onnx.structure import all_nodes
 from lipcheck.formats.onnx.tensors import is_integer
-from lipcheck.formats.onnx.translate import Doubt, Translation
+from lipcheck.formats.onnx.translate import Translation, UnknownShape
 from lipcheck.graph import Const, Node, Value
 from lipcheck.ops import Activation, Conv, Dense, Diagonal, Expand, Opaque
 from lipcheck.ops.decisions import Comparison, Decision, Ranking, Selection, Take
@@ -29,7 +29,7 @@ Marks = dict[Value, Tensor]
 """For each value that can be followed, which of its entries depend on some chosen samples."""
 
 
-def mixing_nodes(one: Translation, reread: Callable[[int], Translation]) -> dict[str, Doubt] | None:
+def mixing_nodes(one: Translation, reread: Callable[[int], Translation]) -> dict[str, UnknownShape] | None:
     """The first outputs of the nodes that do not treat each sample as they treat a lone one.
 
     None if the model takes no second sample.
@@ -47,7 +47,7 @@ def mixing_nodes(one: Translation, reread: Callable[[int], Translation]) -> dict
     return None
 
 
-def _compared(one: Translation, many: Translation, samples: int) -> dict[str, Doubt]:
+def _compared(one: Translation, many: Translation, samples: int) -> dict[str, UnknownShape]:
     """Split the samples in two. No entry may depend on both halves, and each sample must reach as many
     entries as a lone one does, through the same constants. Dependence is exact, so no ReLU can hide it."""
     chosen = torch.randperm(samples, generator=torch.Generator().manual_seed(0)) < samples // 2
@@ -73,7 +73,7 @@ def _compared(one: Translation, many: Translation, samples: int) -> dict[str, Do
 
     runs = {ran.node.output[0]: ran for ran in many.ran}
     reason = f"it does not keep samples apart along the open axis. {one.interface.batch_advice}"
-    mixing = {name: Doubt(reason, node.input) for name, node in _branches_on_length(one, many).items()}
+    mixing = {name: UnknownShape(reason, node.input) for name, node in _branches_on_length(one, many).items()}
     for lone in one.ran:
         if not any(entry.values for entry in lone.made.values()):
             continue
@@ -89,7 +89,7 @@ def _compared(one: Translation, many: Translation, samples: int) -> dict[str, Do
                 lone.read, ran.read, lone.node.input[0] if "Conv" in lone.node.op_type else ""
             )
         ):
-            mixing[name] = Doubt(reason)
+            mixing[name] = UnknownShape(reason)
     return mixing
 
 

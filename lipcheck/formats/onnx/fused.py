@@ -10,7 +10,7 @@ import torch
 from onnx import NodeProto, TensorProto, helper
 from torch import Tensor
 
-from lipcheck.formats.onnx.step import Entry, NoRule, Step
+from lipcheck.formats.onnx.step import Entry, NoRule, OnnxNode
 from lipcheck.formats.onnx.structure import domain_of, reads
 from lipcheck.graph import Const
 
@@ -25,10 +25,10 @@ _ACTIVATIONS = {
 _WINDOW = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
 
 
-class Body:
+class Expansion:
     """Plain nodes, of which the last gives the result. Each method returns the name of a tensor."""
 
-    def __init__(self, step: Step, *attributes: str) -> None:
+    def __init__(self, step: OnnxNode, *attributes: str) -> None:
         if unknown := sorted(step.given.keys() - set(attributes)):
             raise NoRule(f"there is no rule for the attribute {unknown[0]} of {step.op}")
         self.step = step
@@ -64,17 +64,17 @@ class Body:
         return self.node(name, x, **settings)  # type: ignore[arg-type]
 
 
-def _fused_gemm(step: Step) -> Body:
+def _fused_gemm(step: OnnxNode) -> Expansion:
     plain, settings = ("alpha", "beta", "transA", "transB"), ("alpha", "beta", "gamma")
-    body = Body(step, *plain, "activation", *(f"activation_{name}" for name in settings))
+    body = Expansion(step, *plain, "activation", *(f"activation_{name}" for name in settings))
     wanted = _ACTIVATIONS[step.choice("activation", _ACTIVATIONS)]
     given = {name: value for name in wanted if (value := step.attr(f"activation_{name}")) is not None}
     body.activation(body.node("Gemm", *map(body.input, range(3)), copied=plain), given)
     return body
 
 
-def _fused_conv(step: Step) -> Body:
-    body = Body(step, *_WINDOW, "activation", "activation_params")
+def _fused_conv(step: OnnxNode) -> Expansion:
+    body = Expansion(step, *_WINDOW, "activation", "activation_params")
     y = body.with_input("Add", body.node("Conv", *map(body.input, range(3)), copied=_WINDOW), 3)
     if "activation" in step.given:
         names = _ACTIVATIONS[step.choice("activation", _ACTIVATIONS)]
@@ -82,9 +82,9 @@ def _fused_conv(step: Step) -> Body:
     return body
 
 
-def _fused_matmul(step: Step) -> Body:
+def _fused_matmul(step: OnnxNode) -> Expansion:
     """The factor goes into a constant operand, as it is part of that layer's norm."""
-    body = Body(step, "alpha", "transA", "transB", "transBatchA", "transBatchB")
+    body = Expansion(step, "alpha", "transA", "transB", "transBatchA", "transBatchB")
     operands = []
     for place, side in enumerate("AB"):
         order, x = list(range(len(step[place].shape))), body.input(place)
@@ -100,21 +100,21 @@ def _fused_matmul(step: Step) -> Body:
     return body
 
 
-def _gelu(step: Step) -> Body:
-    body = Body(step)
+def _gelu(step: OnnxNode) -> Expansion:
+    body = Expansion(step)
     x = body.with_input("Add", body.input(0), 1)
     body.node("Gelu", x, approximate="tanh" if step.op == "FastGelu" else "none")
     return body
 
 
-def _quick_gelu(step: Step) -> Body:
-    body = Body(step, "alpha")
+def _quick_gelu(step: OnnxNode) -> Expansion:
+    body = Expansion(step, "alpha")
     gate = body.node("Sigmoid", body.node("Mul", body.input(0), body.number(step.attr("alpha", 1.702))))
     body.node("Mul", body.input(0), gate)
     return body
 
 
-def _real_weight(body: Body, zero: int, scale: Tensor, *, is_kernel: bool = False) -> str:
+def _real_weight(body: Expansion, zero: int, scale: Tensor, *, is_kernel: bool = False) -> str:
     """Input 2 of the node, less its zero point and times its scale. Each has one entry, or one per output."""
     step = body.step
     weight, offset = step.const(1).tensor.double(), step.tensor(zero) if step.get(zero) else torch.zeros(())
@@ -122,20 +122,20 @@ def _real_weight(body: Body, zero: int, scale: Tensor, *, is_kernel: bool = Fals
     return body.const(Const((weight - offset.double().reshape(shape)) * scale.double().reshape(shape)))
 
 
-def _centred(body: Body, x: str, zero: str) -> str:
+def _centred(body: Expansion, x: str, zero: str) -> str:
     x = body.node("Cast", x, to=TensorProto.FLOAT)
     return body.node("Sub", x, body.node("Cast", zero, to=TensorProto.FLOAT)) if zero else x
 
 
-def _matmul_integer_to_float(step: Step) -> Body:
-    body = Body(step)
+def _matmul_integer_to_float(step: OnnxNode) -> Expansion:
+    body = Expansion(step)
     x = body.node("Mul", _centred(body, body.input(0), body.input(4)), body.input(2))
     body.with_input("Add", body.node("MatMul", x, _real_weight(body, 5, step.tensor(3))), 6)
     return body
 
 
-def _dynamic_quantize_matmul(step: Step) -> Body:
-    body = Body(step)
+def _dynamic_quantize_matmul(step: OnnxNode) -> Expansion:
+    body = Expansion(step)
     levels = body.node("DynamicQuantizeLinear", body.input(0))
     body.nodes[-1].output.extend(["scale", "zero"])
     x = body.node("Mul", _centred(body, levels, "zero"), "scale")
@@ -143,9 +143,9 @@ def _dynamic_quantize_matmul(step: Step) -> Body:
     return body
 
 
-def _quantized_layer(step: Step) -> Body:
+def _quantized_layer(step: OnnxNode) -> Expansion:
     """For listing it behind an unknown shape. Nothing runs there, so only the weight is exact."""
-    body, is_kernel = Body(step, *_WINDOW), step.op == "QLinearConv"
+    body, is_kernel = Expansion(step, *_WINDOW), step.op == "QLinearConv"
     weight = body.node("DequantizeLinear", *map(body.input, (3, 4, 5)), axis=0 if is_kernel else -1)
     x = body.node("Cast", body.input(0), to=TensorProto.FLOAT)
     y = body.node("Conv" if is_kernel else "MatMul", x, weight, copied=_WINDOW)
@@ -153,7 +153,7 @@ def _quantized_layer(step: Step) -> Body:
     return body
 
 
-_BODIES: dict[tuple[str, str], Callable[[Step], Body]] = {
+_BODIES: dict[tuple[str, str], Callable[[OnnxNode], Expansion]] = {
     (_DOMAIN, "FusedGemm"): _fused_gemm,
     (_DOMAIN, "FusedConv"): _fused_conv,
     (_DOMAIN, "FusedMatMul"): _fused_matmul,
@@ -176,7 +176,7 @@ class Fused:
             for name in reads(node):
                 self._readers[name].append(node)
 
-    def body(self, step: Step, scope: Mapping[str, Entry]) -> Body | None:
+    def body(self, step: OnnxNode, scope: Mapping[str, Entry]) -> Expansion | None:
         if step.key in _BODIES:
             return _BODIES[step.key](step)
         if step.key in (("", "QLinearConv"), ("", "QLinearMatMul")) and not step.entry(0).sized:
@@ -188,16 +188,16 @@ class Fused:
             return self._with_scale(step, self._weight_scale(step, scope))
         return None
 
-    def _with_scale(self, step: Step, scale: Tensor) -> Body:
+    def _with_scale(self, step: OnnxNode, scale: Tensor) -> Expansion:
         """The layer with its real weight. The node's own result lacks the scale, so that is divided out."""
-        body, is_kernel = Body(step, *_WINDOW), step.op == "ConvInteger"
+        body, is_kernel = Expansion(step, *_WINDOW), step.op == "ConvInteger"
         x = _centred(body, body.input(0), body.input(2))
         weight = _real_weight(body, 3, scale, is_kernel=is_kernel)
         y = body.node("Conv" if is_kernel else "MatMul", x, weight, copied=_WINDOW)
         body.node("Div", y, body.const(Const(scale)))
         return body
 
-    def _weight_scale(self, step: Step, scope: Mapping[str, Entry]) -> Tensor:
+    def _weight_scale(self, step: OnnxNode, scope: Mapping[str, Entry]) -> Tensor:
         """The constant s in Cast(layer) * s * (the scale that DynamicQuantizeLinear gave its input)."""
         quantiser, factors = self._makers.get(step.node.input[0]), self._factors_after(step.node.output[0])
         stored = [held for name in factors if (held := self._stored(name, scope))]

@@ -9,7 +9,7 @@ from onnx import NodeProto
 from lipcheck.formats.onnx.parts import TranslatedNode
 from lipcheck.formats.onnx.step import MAKES_LAYERS
 from lipcheck.formats.onnx.structure import all_nodes, domain_of, in_running_order, reads
-from lipcheck.formats.onnx.translate import Doubt, Translation
+from lipcheck.formats.onnx.translate import Translation, UnknownShape
 
 _SIZES = ("Shape", "Size")
 _SHAPED_BY_VALUES = {"Compress", "ConstantOfShape", "NonZero", "Range", "Unique"}
@@ -20,12 +20,12 @@ _FROM_TOKENS = (
 )
 
 
-def doubted_nodes(translation: Translation) -> dict[str, Doubt]:
+def nodes_of_unknown_shape(translation: Translation) -> dict[str, UnknownShape]:
     """By their first outputs."""
     return dict((*_by_stand_in_tokens(translation), *_by_stand_in_lengths(translation)))
 
 
-def _by_stand_in_lengths(translation: Translation) -> Iterator[tuple[str, Doubt]]:
+def _by_stand_in_lengths(translation: Translation) -> Iterator[tuple[str, UnknownShape]]:
     """A convolution's norm grows with the length, and a matrix or a branch may be chosen by it."""
     interface = translation.interface
     if not (interface.advice and interface.lookups):
@@ -35,22 +35,22 @@ def _by_stand_in_lengths(translation: Translation) -> Iterator[tuple[str, Doubt]
     for ran in _active(translation):
         weights = made_up.intersection(ran.node.input) if _is_layer(ran.node) else set()
         if weights or "Conv" in ran.node.op_type:
-            yield ran.node.output[0], Doubt(reason, weights)
+            yield ran.node.output[0], UnknownShape(reason, weights)
     for name, (node, _) in translation.branches.items():
         if node.input[0] in made_up and any(map(_is_layer, all_nodes([node]))):
-            yield name, Doubt(reason, node.input)
+            yield name, UnknownShape(reason, node.input)
 
 
-def _by_stand_in_tokens(translation: Translation) -> Iterator[tuple[str, Doubt]]:
+def _by_stand_in_tokens(translation: Translation) -> Iterator[tuple[str, UnknownShape]]:
     if not (tokens := translation.interface.tokens):
         return
     made_up = _constants_from(translation, tokens, sizes=False)
     for ran in _active(translation):
         if constants := made_up.intersection(ran.read):
-            yield ran.node.output[0], Doubt(_FROM_TOKENS, constants)
+            yield ran.node.output[0], UnknownShape(_FROM_TOKENS, constants)
     for name, (node, _) in translation.branches.items():
         if node.input[0] in made_up:
-            yield name, Doubt(_FROM_TOKENS, node.input)
+            yield name, UnknownShape(_FROM_TOKENS, node.input)
 
 
 def _constants_from(translation: Translation, inputs: Iterable[str], *, sizes: bool) -> set[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from lipcheck.formats.onnx import listing
-from lipcheck.formats.onnx.step import CONVERTERS, MAKES_LAYERS, Entry, Step
+from lipcheck.formats.onnx.step import CONVERTERS, MAKES_LAYERS, Entry, OnnxNode
 from lipcheck.graph import StoredLayer
 from lipcheck.ops.inner import as_inner
 
@@ -18,7 +18,7 @@ class HeldLayers:
     def add_input(self, entry: Entry) -> None:
         self._constants.add(entry)
 
-    def follow(self, step: Step, made: Mapping[str, Entry]) -> None:
+    def follow(self, step: OnnxNode, made: Mapping[str, Entry]) -> None:
         if self._constants.isdisjoint(step.entries) or step.op in ("Shape", "Size"):
             return
         constants = [entry for entry in made.values() if not entry.values]
@@ -27,7 +27,7 @@ class HeldLayers:
             for layer in self._layers(step):
                 step.b.unplaced.append(replace(layer, op="unknown") if layer.obstacle else as_inner(layer))
 
-    def _layers(self, step: Step) -> Iterator[StoredLayer]:
+    def _layers(self, step: OnnxNode) -> Iterator[StoredLayer]:
         stored = replace(step, entries=[None if each in self._constants else each for each in step.entries])
         if step.key in listing.RECURRENT:
             yield from listing.recurrent_layers(step)

@@ -26,7 +26,7 @@ _UNNAMED = ("", "?")
 
 
 @dataclass(frozen=True, eq=False)
-class Input:
+class OnnxInput:
     name: str
     dtype: int
     dims: Dims | None
@@ -47,14 +47,14 @@ class Input:
     def pattern(self) -> str:
         return "SHAPE" if self.dims is None else ",".join(str(dim) or "?" for dim in self.dims)
 
-    def reopened(self) -> Input:
+    def reopened(self) -> OnnxInput:
         dims = tuple(self.batch_axes.get(axis, dim) for axis, dim in enumerate(self.dims or ()))
-        return Input(self.name, self.dtype, dims)
+        return OnnxInput(self.name, self.dtype, dims)
 
 
 @dataclass(frozen=True, eq=False)
 class Interface:
-    inputs: list[Input]
+    inputs: list[OnnxInput]
     symbols: dict[str, int]
     """The lengths that the file's named axes have taken."""
     held: dict[str, Tensor]
@@ -77,7 +77,7 @@ class Interface:
         return _advice([item.reopened() for item in self.inputs if item.batch_axes])
 
 
-def _advice(inputs: Sequence[Input]) -> str:
+def _advice(inputs: Sequence[OnnxInput]) -> str:
     flags = [f"--input-shape {item.name}={item.pattern}" for item in inputs]
     return f"Pass {' '.join(flags)} with a number for each open axis to get a proof" if flags else ""
 
@@ -118,7 +118,7 @@ def interface_of(document: Document, request: Request, samples: int = 1) -> Inte
             symbols = _symbols_of_value(item, fixed[item.name]) | symbols
     guessed = {name: samples for item in declared if (name := _batch_of(item)[1]) and name not in symbols}
     inputs = [
-        Input(item.name, item.type.tensor_type.elem_type, asked[item.name])
+        OnnxInput(item.name, item.type.tensor_type.elem_type, asked[item.name])
         if item.name in asked
         else _as_declared(item, symbols, guessed, samples, fixed.get(item.name))
         for item in declared
@@ -163,7 +163,7 @@ def _bound_symbols(item: ValueInfoProto, shape: Shape) -> dict[str, int]:
     if len(dims) != len(shape) or any(isinstance(dim, int) and dim not in (0, given) for dim, given in pairs):
         raise ModelError(
             f"The input shape {','.join(map(str, shape))} does not fit '{item.name}', which the file "
-            f"declares as {Input(item.name, 0, dims).pattern}. Correct --input-shape, with the batch axis, "
+            f"declares as {OnnxInput(item.name, 0, dims).pattern}. Correct --input-shape, with the batch axis, "
             "or leave it out."
         )
     return {dim: given for dim, given in pairs if isinstance(dim, str) and dim not in _UNNAMED}
@@ -193,11 +193,11 @@ def _as_declared(
     guessed: Mapping[str, int],
     samples: int,
     value: Tensor | None,
-) -> Input:
+) -> OnnxInput:
     """The value of a fixed input settles the axes that are still open."""
     dtype, dims = item.type.tensor_type.elem_type, declared_dims(item, symbols)
     if dims is None:
-        return Input(item.name, dtype, None if value is None else tuple(value.shape))
+        return OnnxInput(item.name, dtype, None if value is None else tuple(value.shape))
     batch, name = _batch_of(item)
     given = () if value is None or value.dim() != len(dims) else value.shape
     unnamed = None if name or batch is None or (given and given[batch] != 1) else batch
@@ -206,10 +206,10 @@ def _as_declared(
         samples if axis in axes else given[axis] if given and (isinstance(dim, str) or not dim) else dim
         for axis, dim in enumerate(dims)
     )
-    return Input(item.name, dtype, dims, axes)
+    return OnnxInput(item.name, dtype, dims, axes)
 
 
-def _fixed_value(item: Input, value: Tensor) -> Tensor:
+def _fixed_value(item: OnnxInput, value: Tensor) -> Tensor:
     """In the input's own shape and type."""
     require_room(item.name, math.prod(item.shape))
     if is_integer(item.dtype):

@@ -9,7 +9,7 @@ from onnx import AttributeProto, TensorProto
 
 from lipcheck.errors import ModelError
 from lipcheck.formats.onnx.padding import with_padding_before
-from lipcheck.formats.onnx.step import MAKES_LAYERS, Entry, Step
+from lipcheck.formats.onnx.step import MAKES_LAYERS, Entry, OnnxNode
 from lipcheck.formats.onnx.tensors import REALS, is_integer
 from lipcheck.graph import Const, ConvGeometry, StoredLayer
 from lipcheck.ops.inner import recurrent_layer, unknown_layer
@@ -24,7 +24,7 @@ _FEWEST_BYTES = 1024
 """A list or a string that is shorter is a setting of its operator, and no packed weight."""
 
 
-def unproved_layer(step: Step, tensor: str, reason: str) -> StoredLayer:
+def unproved_layer(step: OnnxNode, tensor: str, reason: str) -> StoredLayer:
     obstacle = (
         f"its {step.op} node holds the weights '{tensor}', and {reason}. Export the model with plain ONNX "
         "layers and fixed shapes, or stop before this node with --until."
@@ -32,7 +32,7 @@ def unproved_layer(step: Step, tensor: str, reason: str) -> StoredLayer:
     return unknown_layer(step.b.name, obstacle)
 
 
-def recurrent_layers(step: Step) -> Iterator[StoredLayer]:
+def recurrent_layers(step: OnnxNode) -> Iterator[StoredLayer]:
     """W and R of a recurrent node that the graph does not show, each with a matrix for each direction."""
     for role, (name, entry) in zip(("weight_ih", "weight_hh"), _named(step)[1:], strict=False):
         if isinstance(entry.held, Const) and len(entry.held.shape) == 3:
@@ -48,17 +48,17 @@ def matrix_in(name: str, entry: Entry, rank: int = 2) -> str:
     return entry.carries or next(found, "")
 
 
-def _named(step: Step) -> list[tuple[str, Entry]]:
+def _named(step: OnnxNode) -> list[tuple[str, Entry]]:
     return [(name, entry) for name, entry in zip(step.node.input, step.entries, strict=False) if entry]
 
 
-def matrix_met(step: Step) -> str:
+def matrix_met(step: OnnxNode) -> str:
     """The name of a constant matrix among the node's inputs, other than a mask."""
     consts = ((name, each) for name, entry in _named(step) if entry.dtype in REALS for each in entry.operands)
     return next((c.source or name for name, c in consts if isinstance(c, Const) and is_matrix(c)), "")
 
 
-def weights_held(step: Step, results: Iterable[tuple[str, Entry]] = ()) -> str:
+def weights_held(step: OnnxNode, results: Iterable[tuple[str, Entry]] = ()) -> str:
     """A matrix or kernel among the node's inputs, its attributes, or the `results` of its subgraphs."""
     rank = 1 if step.key in MAKES_LAYERS else 2
     inputs = (
@@ -68,13 +68,13 @@ def weights_held(step: Step, results: Iterable[tuple[str, Entry]] = ()) -> str:
     return next(filter(None, inputs), "") or next(_weights_in_attributes(step), "")
 
 
-def _may_be_packed(step: Step, entry: Entry) -> bool:
+def _may_be_packed(step: OnnxNode, entry: Entry) -> bool:
     """Outside the standard, a vector of bytes can be a quantised matrix, as in MatMulBnb4."""
     is_long = any(math.prod(each.shape) > 1 for each in entry.operands)
     return step.schema is None and entry.dtype in _BYTES and is_long
 
 
-def _weights_in_attributes(step: Step) -> Iterator[str]:
+def _weights_in_attributes(step: OnnxNode) -> Iterator[str]:
     """An operator that ONNX does not define may keep a matrix flat, or packed into bytes."""
     may_be_flat = step.schema is None or "coefficients" in step.given
     for each in step.node.attribute:
@@ -88,7 +88,7 @@ def _is_long(attribute: AttributeProto, shapes: Iterable[Iterable[int]]) -> bool
     return numbers >= _FEWEST_FLOATS or attribute.ByteSize() >= _FEWEST_BYTES
 
 
-def carried_matrix(step: Step) -> str:
+def carried_matrix(step: OnnxNode) -> str:
     """The stored matrix that the node's result is made from, if no real activation takes part."""
     reals = [(name, entry) for name, entry in _named(step) if not is_integer(entry.dtype)]
     if any(entry.values and not entry.carries for _, entry in reals):
@@ -96,7 +96,7 @@ def carried_matrix(step: Step) -> str:
     return next(filter(None, (matrix_in(name, entry) for name, entry in reals)), "")
 
 
-def stored_layer(step: Step, added: Const | None) -> StoredLayer | None:
+def stored_layer(step: OnnxNode, added: Const | None) -> StoredLayer | None:
     """The node as a layer, if it is one. `added` is a constant that the next node adds to its output."""
     held = [entry.held if entry else None for entry in step.entries] + [None] * 3
     first, second, bias = (item if isinstance(item, Const) else None for item in held[:3])
@@ -124,7 +124,7 @@ def stored_layer(step: Step, added: Const | None) -> StoredLayer | None:
     return StoredLayer(step.b.name, op, weight.shape, lambda: tensor, geometry, sources)
 
 
-def _finite(step: Step, weight: Const) -> Const:
+def _finite(step: OnnxNode, weight: Const) -> Const:
     if not weight.tensor.isfinite().all():
         raise ModelError(
             f"'{weight.source or step.b.name}' holds NaN or infinite values, so the model has no bound. "

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lipcheck.errors import ModelError
 from lipcheck.formats.onnx.roles import MOVES_TOKENS
-from lipcheck.formats.onnx.step import CONVERTERS, Entry, Step
+from lipcheck.formats.onnx.step import CONVERTERS, Entry, OnnxNode
 from lipcheck.formats.onnx.tensors import is_integer
 from lipcheck.graph import Const, Value
 from lipcheck.ops import Opaque, Operand
@@ -53,7 +53,7 @@ class Lookups:
         places = torch.arange(self._count + 1, self._count + size + 1).reshape(const.shape)
         self._tokens[entry], self._count = _Tokens(frozenset([name]), places), self._count + size
 
-    def follow(self, step: Step, made: Mapping[str, Entry]) -> None:
+    def follow(self, step: OnnxNode, made: Mapping[str, Entry]) -> None:
         """Note which tokens the node's integer results hold."""
         read = [self._tokens[entry] for entry in step.entries if entry in self._tokens]
         if not read or step.op in ("Shape", "Size"):
@@ -63,7 +63,7 @@ class Lookups:
             if name and is_integer(made[name].dtype) and not made[name].values:
                 self._tokens[made[name]] = _Tokens(inputs, moved[place] if moved else None)
 
-    def _moved(self, step: Step) -> list[Tensor] | None:
+    def _moved(self, step: OnnxNode) -> list[Tensor] | None:
         """The node run on the tokens' places, if it only moves them."""
         if step.schema is None or step.op not in MOVES_TOKENS:
             return None
@@ -82,7 +82,7 @@ class Lookups:
         result = CONVERTERS[step.key](replace(step, entries=entries))
         return [each.tensor.long() for each in (result if isinstance(result, tuple) else [result])]  # type: ignore[union-attr]
 
-    def embedding(self, step: Step) -> tuple[Value, Operand]:
+    def embedding(self, step: OnnxNode) -> tuple[Value, Operand]:
         """The input of the graph that holds the lookup's result, and that result."""
         if step.axis() != 0:
             raise ModelError(

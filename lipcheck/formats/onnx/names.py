@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from onnx import NodeProto
 
-from lipcheck.formats.onnx.step import Step
+from lipcheck.formats.onnx.step import OnnxNode
 
 LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 SCOPES = "pkg.torch.onnx.name_scopes"
@@ -41,7 +41,7 @@ class Namer:
         output = next(filter(None, node.output), "")
         return node.name.removeprefix("/") or (f"{node.op_type}_{output}" if output.isdigit() else output)
 
-    def keys(self, step: Step) -> tuple[str, ...]:
+    def keys(self, step: OnnxNode) -> tuple[str, ...]:
         """Those of the node's matrices, and the one that the submodule which ran it would have for them."""
         if step.op in ("RNN", "GRU", "LSTM"):  # Each of their matrices has a row of its own.
             return ()
@@ -63,7 +63,7 @@ class Namer:
         return next((match[1] for match in matches if match), None)
 
 
-def keys_behind(step: Step, output: str) -> frozenset[str]:
+def keys_behind(step: OnnxNode, output: str) -> frozenset[str]:
     """For a constant result. The older exporter stores equal weights once, and names each copy."""
     if step.op == "Identity" and _PARAMETER.fullmatch(output):
         return frozenset([output])

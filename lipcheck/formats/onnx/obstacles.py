@@ -12,7 +12,7 @@ from lipcheck.formats.onnx import listing, operators
 from lipcheck.formats.onnx.budget import BudgetedBuilder
 from lipcheck.formats.onnx.fallback import SingleNodeModel
 from lipcheck.formats.onnx.inputs import declared_dims
-from lipcheck.formats.onnx.step import MAKES_LAYERS, Entry, NoRule, Step, values_of
+from lipcheck.formats.onnx.step import MAKES_LAYERS, Entry, NoRule, OnnxNode, values_of
 from lipcheck.formats.onnx.structure import all_nodes, subgraphs
 from lipcheck.formats.onnx.tensors import REALS, is_number
 from lipcheck.graph import Const, Value
@@ -36,7 +36,7 @@ class Obstacles:
         return Entry(self.b.apply(Opaque(label, why.status, why.reason, (1,)), *values), dtype, sized=False)
 
     def behind_unknown_shape(
-        self, step: Step, entries: Mapping[str, Entry], scope: Mapping[str, Entry]
+        self, step: OnnxNode, entries: Mapping[str, Entry], scope: Mapping[str, Entry]
     ) -> list[Entry]:
         """The results of a node that has a rule, which only record what they depend on."""
         carries = listing.carried_matrix(step)
@@ -53,7 +53,7 @@ class Obstacles:
         types = map(step.output_type, range(len(step.node.output)))
         return [Entry(joined, dtype, sized=False, carries=carries) for dtype in types]
 
-    def follow(self, step: Step, made: Mapping[str, Entry]) -> None:
+    def follow(self, step: OnnxNode, made: Mapping[str, Entry]) -> None:
         """Tells the builder which results a stored matrix went into."""
         reals = [entry for entry in made.values() if entry.values and entry.dtype in REALS and entry.sized]
         if not reals or step.key in MAKES_LAYERS:
@@ -70,7 +70,7 @@ class Obstacles:
                 self.products[reals[0]] = x, const
 
     def list_weights(
-        self, step: Step, scope: Mapping[str, Entry], why: NoRule, results: Iterable[tuple[str, Entry]]
+        self, step: OnnxNode, scope: Mapping[str, Entry], why: NoRule, results: Iterable[tuple[str, Entry]]
     ) -> None:
         """Of a node without a rule. `results` are those of its subgraphs."""
         has_input = any(entry and entry.values for entry in step.entries)
@@ -79,7 +79,7 @@ class Obstacles:
         computed_kernel = step.node.input[1] if step.key in (("", "Conv"), ("", "ConvTranspose")) else ""
         self._list_unproved(step, listing.weights_held(step, results) or computed_kernel, why.reason)
 
-    def _list_layer(self, step: Step, scope: Mapping[str, Entry]) -> bool:
+    def _list_layer(self, step: OnnxNode, scope: Mapping[str, Entry]) -> bool:
         if step.key in listing.RECURRENT:
             self.b.unplaced += listing.recurrent_layers(step)
             return True
@@ -90,12 +90,12 @@ class Obstacles:
             self.b.unplaced.append(layer)
         return layer is not None
 
-    def _list_unproved(self, step: Step, tensor: str, reason: str) -> None:
+    def _list_unproved(self, step: OnnxNode, tensor: str, reason: str) -> None:
         if tensor:
             self.b.unplaced.append(listing.unproved_layer(step, tensor, reason))
 
     def alone(
-        self, step: Step, entries: Mapping[str, Entry], opsets: Mapping[str, int]
+        self, step: OnnxNode, entries: Mapping[str, Entry], opsets: Mapping[str, int]
     ) -> SingleNodeModel | None:
         if not (step.schema and _are_plain(entries)):
             return None
@@ -103,11 +103,11 @@ class Obstacles:
             step.node, entries, opsets if subgraphs(step.node) else {"": 13, step.key[0]: step.version}
         )
 
-    def folded(self, step: Step, lone: SingleNodeModel | None) -> dict[str, Entry] | None:
+    def folded(self, step: OnnxNode, lone: SingleNodeModel | None) -> dict[str, Entry] | None:
         return lone.folded(self.b.name) if lone and not lone.free and _is_repeatable(step) else None
 
     def opaque_results(
-        self, step: Step, entries: Mapping[str, Entry], lone: SingleNodeModel | None, why: NoRule
+        self, step: OnnxNode, entries: Mapping[str, Entry], lone: SingleNodeModel | None, why: NoRule
     ) -> dict[str, Entry]:
         values = values_of(entries.values())
         inferred = {item.name: item for item in lone.model.graph.output} if lone else {}
@@ -119,7 +119,7 @@ class Obstacles:
             for name in filter(None, step.node.output)
         }
 
-    def _declaration(self, step: Step, name: str, entries: Mapping[str, Entry]) -> ValueInfoProto:
+    def _declaration(self, step: OnnxNode, name: str, entries: Mapping[str, Entry]) -> ValueInfoProto:
         """The file's word on an output's shape is taken only for an operator that ONNX does not define."""
         if step.schema or not _are_plain(entries) or name not in self._declared:
             return ValueInfoProto(name=name)
@@ -129,7 +129,12 @@ class Obstacles:
         return self._declared[name]
 
     def _opaque(
-        self, step: Step, why: NoRule, values: list[Value], info: ValueInfoProto, lone: SingleNodeModel | None
+        self,
+        step: OnnxNode,
+        why: NoRule,
+        values: list[Value],
+        info: ValueInfoProto,
+        lone: SingleNodeModel | None,
     ) -> Entry:
         dims = declared_dims(info, {} if step.schema else self._symbols)
         dtype = info.type.tensor_type.elem_type or TensorProto.FLOAT
@@ -140,7 +145,7 @@ class Obstacles:
         return Entry(self.b.apply(op, *(lone.free.values() if lone else values)), dtype, origin="no rule")
 
 
-def _role(step: Step) -> Role:
+def _role(step: OnnxNode) -> Role:
     if step.op in ("Softmax", "LogSoftmax"):
         return "weighs"
     if step.key in MAKES_LAYERS:
@@ -156,7 +161,7 @@ def _role(step: Step) -> Role:
     return "scales" if step.op in ("Mul", "Div") else "keeps"
 
 
-def _matrix(step: Step, role: Role) -> tuple[str, State] | None:
+def _matrix(step: OnnxNode, role: Role) -> tuple[str, State] | None:
     """The stored matrix that meets an activation in this node."""
     if role not in ("keeps", "scales"):
         return None
@@ -170,11 +175,11 @@ def _are_plain(entries: Mapping[str, Entry]) -> bool:
     return all(entry.sized and not isinstance(entry.held, list) for entry in entries.values())
 
 
-def _is_repeatable(step: Step) -> bool:
+def _is_repeatable(step: OnnxNode) -> bool:
     return step.op not in {*operators.RANDOM, "Dropout"} and not subgraphs(step.node)
 
 
-def _has_known_form(step: Step) -> bool:
+def _has_known_form(step: OnnxNode) -> bool:
     try:
         operators.require_known_form(step)
     except NoRule:

@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx import FunctionProto, NodeProto, TypeProto, defs, helper
 
-from lipcheck.formats.onnx.step import NoRule, Step
+from lipcheck.formats.onnx.step import NoRule, OnnxNode
 from lipcheck.formats.onnx.structure import all_nodes, domain_of, subgraphs
 
 REVIEWED_OPSETS = {"": 29, "ai.onnx.ml": 5}
@@ -46,7 +46,7 @@ def schema_of(node: NodeProto, opsets: Mapping[str, int]) -> defs.OpSchema | Non
     return _schema(node.op_type, opsets.get(domain, 0), domain) if domain in REVIEWED_OPSETS else None
 
 
-def require_known_form(step: Step) -> None:
+def require_known_form(step: OnnxNode) -> None:
     """Raises NoRule for a version or an attribute whose meaning would have to be guessed."""
     domain, schema = domain_of(step.node.domain), step.schema
     if domain not in REVIEWED_OPSETS:
@@ -66,7 +66,7 @@ def require_known_form(step: Step) -> None:
             raise NoRule(f"version {schema.since_version} of {step.op} has no attribute {name} of that type")
 
 
-def why_no_rule(step: Step) -> NoRule:
+def why_no_rule(step: OnnxNode) -> NoRule:
     if step.schema and step.op in JUMPS:
         return NoRule(JUMPING, "unbounded")
     if step.schema and step.op in RANDOM:
@@ -77,12 +77,12 @@ def why_no_rule(step: Step) -> NoRule:
     return NoRule(f"there is no rule for {domain + '.' if domain else ''}{step.op}")
 
 
-def has_definition(step: Step) -> bool:
+def has_definition(step: OnnxNode) -> bool:
     schema: Any = step.schema  # onnx's stubs leave out what a schema says of its function.
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
 
-def definition(step: Step, opset: int) -> FunctionProto | None:
+def definition(step: OnnxNode, opset: int) -> FunctionProto | None:
     """The operator in simpler ones, where the specification gives that, with its attributes filled in."""
     schema: Any = step.schema
     if schema is None:
@@ -105,7 +105,7 @@ def definition(step: Step, opset: int) -> FunctionProto | None:
     return function if function.node else None
 
 
-def _fill_references(node: NodeProto, step: Step, schema: defs.OpSchema) -> None:
+def _fill_references(node: NodeProto, step: OnnxNode, schema: defs.OpSchema) -> None:
     for attribute in list(node.attribute):
         if reference := attribute.ref_attr_name:
             name = attribute.name

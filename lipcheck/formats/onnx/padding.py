@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
-from lipcheck.formats.onnx.step import Entry, NoRule, Step
+from lipcheck.formats.onnx.step import Entry, NoRule, OnnxNode
 from lipcheck.graph import ConvGeometry
 
 Amounts = dict[int, tuple[int, int]]
@@ -14,7 +14,7 @@ _MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 _HANDS_ON = {"Cast", "DequantizeLinear", "DynamicQuantizeLinear", "Identity", "QuantizeLinear", "Unsqueeze"}
 
 
-def with_padding_before(step: Step, geometry: ConvGeometry) -> ConvGeometry | None:
+def with_padding_before(step: OnnxNode, geometry: ConvGeometry) -> ConvGeometry | None:
     """The convolution's geometry from before the padding that copies entries, if it follows such padding."""
     maker = step.entries[0].maker if step.entries[0] else None
     while maker and maker.op in _HANDS_ON:
@@ -33,7 +33,7 @@ def with_padding_before(step: Step, geometry: ConvGeometry) -> ConvGeometry | No
     return None
 
 
-def _padded(step: Step) -> tuple[str, Amounts]:
+def _padded(step: OnnxNode) -> tuple[str, Amounts]:
     if step.op != "Pad":
         return "", {}
     amounts = step.required(1, "pads" if step.version > 1 else "paddings")
@@ -41,7 +41,7 @@ def _padded(step: Step) -> tuple[str, Amounts]:
     return step.attr("mode"), dict(zip(axes, zip(amounts, amounts[len(axes) :], strict=False), strict=False))
 
 
-def _wrapped(step: Step | None) -> Amounts:
+def _wrapped(step: OnnxNode | None) -> Amounts:
     """The older exporter joins a tensor's end, the tensor and its start, one axis at a time."""
     amounts: Amounts = {}
     while step and step.op == "Concat" and (axis := step.attr("axis")) not in amounts:

@@ -16,12 +16,12 @@ from lipcheck.formats.onnx import parts
 from lipcheck.formats.onnx.batch import mixing_nodes
 from lipcheck.formats.onnx.crosscheck import crosscheck
 from lipcheck.formats.onnx.document import Document, parse_model, prepare, reporting_damage
-from lipcheck.formats.onnx.guesses import doubted_nodes
+from lipcheck.formats.onnx.guesses import nodes_of_unknown_shape
 from lipcheck.formats.onnx.inputs import Interface, interface_of
 from lipcheck.formats.onnx.sampling import sampling_notices
 from lipcheck.formats.onnx.size_uses import size_uses
 from lipcheck.formats.onnx.storage import read_bytes
-from lipcheck.formats.onnx.translate import Doubt, Translation
+from lipcheck.formats.onnx.translate import Translation, UnknownShape
 from lipcheck.formats.onnx.writer import write_changed
 from lipcheck.formats.runnable import GraphModule
 from lipcheck.formats.size_uses import SizeUse
@@ -84,13 +84,13 @@ def _translated(document: Document, interface: Interface, request: Request) -> T
     """For one sample, up to any node that shows an open axis to be no batch, or a stand-in to matter."""
     # Without layers there is nothing to list, and a token model's lookups are found only at some length.
     translation = Translation(document, interface, sized=not interface.advice or bool(interface.lookups))
-    mixing: dict[str, Doubt] | None = {}
+    mixing: dict[str, UnknownShape] | None = {}
     if interface.batch_advice and not interface.advice:
         mixing = mixing_nodes(
             translation, lambda n: Translation(document, interface_of(document, request, n))
         )
-    if doubts := doubted_nodes(translation) | (mixing or {}):
-        translation = Translation(document, interface, doubts=doubts)
+    if unknown_shapes := nodes_of_unknown_shape(translation) | (mixing or {}):
+        translation = Translation(document, interface, unknown_shapes=unknown_shapes)
     if mixing is None:
         translation.b.assume(
             "The open batch axis is taken to be 1, as the model runs at no other length that was tried."

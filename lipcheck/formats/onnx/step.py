@@ -13,12 +13,12 @@ from onnx import NodeProto, TensorProto, defs, helper
 from torch import Tensor
 
 from lipcheck.errors import ModelError
+from lipcheck.formats.no_rule import NoRule
 from lipcheck.formats.onnx.budget import BudgetedBuilder, require_room
 from lipcheck.formats.onnx.structure import domain_of
 from lipcheck.formats.onnx.tensors import REALS
 from lipcheck.graph import Const, Shape, Value
 from lipcheck.ops import Operand
-from lipcheck.ops.base import Obstacle
 
 _ENTRIES_OF_A_LIST_ITEM = 128
 """What one Python number costs to build and to walk over, in entries of a tensor."""
@@ -41,7 +41,7 @@ class Entry:
     """The stored matrix that a value was picked or made from, with no real activation taking part."""
     keys: frozenset[str] = frozenset()
     """For a constant, the keys of the stored tensors that it comes from."""
-    maker: Step | None = field(default=None, repr=False)
+    maker: OnnxNode | None = field(default=None, repr=False)
 
     @property
     def operands(self) -> list[Operand]:
@@ -56,16 +56,8 @@ def values_of(entries: Iterable[Entry]) -> list[Value]:
     return list(dict.fromkeys(value for entry in entries for value in entry.values))
 
 
-class NoRule(Exception):
-    """Raised by a converter for a form of its operator that it does not cover."""
-
-    def __init__(self, reason: str, status: Obstacle = "unsupported") -> None:
-        super().__init__(reason)
-        self.reason, self.status = reason, status
-
-
 @dataclass(frozen=True, eq=False)
-class Step:
+class OnnxNode:
     """One node with its inputs. `step[i]` is a required input, and `step.b` the builder."""
 
     b: BudgetedBuilder
@@ -214,7 +206,7 @@ class Step:
 
 
 Result = Held | Entry
-Converter = Callable[[Step], Result | tuple[Result, ...]]
+Converter = Callable[[OnnxNode], Result | tuple[Result, ...]]
 """Gives the node's first output, or a tuple of its first few. An Entry also sets the output's type."""
 
 CONVERTERS: dict[tuple[str, str], Converter] = {}

@@ -19,13 +19,13 @@ from lipcheck.formats.onnx.converters.constants import stored_entry
 from lipcheck.formats.onnx.converters.einsum import as_dense
 from lipcheck.formats.onnx.document import Document
 from lipcheck.formats.onnx.held_layers import HeldLayers
-from lipcheck.formats.onnx.inputs import Input, Interface
+from lipcheck.formats.onnx.inputs import Interface, OnnxInput
 from lipcheck.formats.onnx.listing import carried_matrix, matrix_in, stored_layer
 from lipcheck.formats.onnx.lookups import Lookups
 from lipcheck.formats.onnx.names import LAYERS, Namer, keys_behind
 from lipcheck.formats.onnx.obstacles import Obstacles
 from lipcheck.formats.onnx.parts import Groups, Part, TranslatedNode
-from lipcheck.formats.onnx.step import CONVERTERS, Entry, NoRule, Result, Step, values_of
+from lipcheck.formats.onnx.step import CONVERTERS, Entry, NoRule, OnnxNode, Result, values_of
 from lipcheck.formats.onnx.structure import all_nodes, in_running_order, opsets_of, reads, subgraphs
 from lipcheck.formats.onnx.tensors import REALS, decode_sparse, is_integer, is_number
 from lipcheck.graph import Const, Graph, Value
@@ -46,7 +46,7 @@ class _Frame:
 
 
 @dataclass(frozen=True)
-class Doubt:
+class UnknownShape:
     """Why a node is read as if the shape of its input were unknown."""
 
     reason: str
@@ -57,7 +57,7 @@ class Doubt:
 class Translation:
     """With `sized` off, no input's shape is taken as known, and the graph's `unplaced` lists every layer.
 
-    `doubts` has the first output of each node at which the input's shape stops being known.
+    `unknown_shapes` has the first output of each node at which the input's shape stops being known.
     """
 
     def __init__(
@@ -66,9 +66,9 @@ class Translation:
         interface: Interface,
         *,
         sized: bool = True,
-        doubts: Mapping[str, Doubt] | None = None,
+        unknown_shapes: Mapping[str, UnknownShape] | None = None,
     ) -> None:
-        self.document, self.interface, self._doubts = document, interface, doubts or {}
+        self.document, self.interface, self._unknown_shapes = document, interface, unknown_shapes or {}
         self.b = BudgetedBuilder(document.stored_sizes)
         self.coarsest = torch.float32
         """Half precision if the model rounds a constant to it, which its float32 copy would not."""
@@ -120,7 +120,7 @@ class Translation:
             ran.name for ran in self.ran if len(ran.made) > 1
         }
 
-    def _input(self, item: Input, *, sized: bool) -> Entry:
+    def _input(self, item: OnnxInput, *, sized: bool) -> Entry:
         if item.name in self.interface.held and (sized or not item.is_open):
             entry = Entry(Const(self.interface.held[item.name]), item.dtype)
             self._held_layers.add_input(entry)
@@ -162,9 +162,11 @@ class Translation:
 
     def _run_node(self, node: NodeProto, name: str, frame: _Frame) -> None:
         read, listed = {key: self._lookup(frame, key) for key in reads(node)}, len(self.b.unplaced)
-        doubt = None if frame.inside_operator else self._doubts.get(node.output[0])
-        entries = self._in_doubt(node, read, doubt) if doubt else read
-        step = Step(self.b, node, operators.schema_of(node, frame.opsets), list(map(entries.get, node.input)))
+        cause = None if frame.inside_operator else self._unknown_shapes.get(node.output[0])
+        entries = self._unsized(node, read, cause) if cause else read
+        step = OnnxNode(
+            self.b, node, operators.schema_of(node, frame.opsets), list(map(entries.get, node.input))
+        )
         if not frame.inside_operator:
             self.b.keys = self._namer.keys(step)
         keys = self.b.keys
@@ -196,13 +198,13 @@ class Translation:
         elif not frame.inside_operator:
             self.branches[node.output[0]] = node, bool(step.tensor(0).item())
 
-    def _in_doubt(self, node: NodeProto, entries: dict[str, Entry], doubt: Doubt) -> dict[str, Entry]:
-        why, changed = NoRule(doubt.reason), dict(entries)
+    def _unsized(self, node: NodeProto, entries: dict[str, Entry], cause: UnknownShape) -> dict[str, Entry]:
+        why, changed = NoRule(cause.reason), dict(entries)
         is_first = all(entry.sized for entry in entries.values())
         for name, entry in entries.items():
             if entry.values and is_first:
                 changed[name] = self.obstacles.unsized(node.op_type, why, entry.values, entry.dtype)
-            elif not entry.values and name in doubt.constants:
+            elif not entry.values and name in cause.constants:
                 unknown = self.obstacles.unsized(node.op_type, why, values_of(entries.values()), entry.dtype)
                 changed[name] = replace(unknown, carries=matrix_in(name, entry))
         return changed
@@ -237,7 +239,7 @@ class Translation:
             return Const(const.tensor.clamp(-(2.0**62), 2.0**62).long())
         return const if const.source in self.document.stored else Const(const.tensor)
 
-    def _outputs_of(self, step: Step, entries: dict[str, Entry], frame: _Frame) -> dict[str, Entry]:
+    def _outputs_of(self, step: OnnxNode, entries: dict[str, Entry], frame: _Frame) -> dict[str, Entry]:
         try:
             operators.require_known_form(step)
             results = self._converted(step, entries, frame)
@@ -257,7 +259,7 @@ class Translation:
                 )
         return made
 
-    def _converted(self, step: Step, entries: dict[str, Entry], frame: _Frame) -> Sequence[Result]:
+    def _converted(self, step: OnnxNode, entries: dict[str, Entry], frame: _Frame) -> Sequence[Result]:
         converter = CONVERTERS.get(step.key)
         if _is_settled_branch(step):
             branch = step.attr("then_branch" if step.tensor(0).item() else "else_branch")
@@ -283,14 +285,14 @@ class Translation:
             return self._expanded(step, function)
         raise operators.why_no_rule(step)
 
-    def _embedding(self, step: Step) -> Entry:
+    def _embedding(self, step: OnnxNode) -> Entry:
         stored_layer(step, None)  # It refuses a table that is not finite.
         self.fed[step.node.output[0]], result = self._lookups.embedding(step)
         # A table of matrices gives weights, which count as a layer where they are applied.
         carries = matrix_in(step.node.input[0], step.entry(0), 3)
         return replace(self._measured(result, step.entry(0).dtype), carries=carries)
 
-    def _expanded(self, step: Step, function: FunctionProto) -> list[Entry]:
+    def _expanded(self, step: OnnxNode, function: FunctionProto) -> list[Entry]:
         scope = {name: entry for name, entry in zip(function.input, step.entries, strict=False) if entry}
         absent = set(function.input) - set(scope)
         for node in all_nodes(function.node):
@@ -308,7 +310,7 @@ class Translation:
         return [made.get(formal, first) for formal in function.output]
 
     def _without_rule(
-        self, step: Step, entries: dict[str, Entry], frame: _Frame, why: NoRule
+        self, step: OnnxNode, entries: dict[str, Entry], frame: _Frame, why: NoRule
     ) -> dict[str, Entry]:
         lone = self.obstacles.alone(step, entries, frame.opsets)
         if folded := self.obstacles.folded(step, lone):
@@ -341,7 +343,7 @@ class Translation:
         return [(item.name, entry) for item, entry in zip(graph.output, entries, strict=True)]
 
 
-def _is_settled_branch(step: Step) -> bool:
+def _is_settled_branch(step: OnnxNode) -> bool:
     condition = step.entries[0] if step.schema and step.op == "If" and step.entries else None
     return condition is not None and isinstance(condition.held, Const)
 

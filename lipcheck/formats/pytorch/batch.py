@@ -9,7 +9,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
-from lipcheck.formats.pytorch.inputs import Misfit
+from lipcheck.formats.pytorch.inputs import InputMismatch
 from lipcheck.formats.pytorch.invocation import Invocation
 from lipcheck.formats.pytorch.passes import passes_of
 from lipcheck.formats.pytorch.reading import read_nested
@@ -34,7 +34,7 @@ def mixes_samples(module: nn.Module, one: Invocation, many: Invocation) -> bool:
             else:
                 yield torch.cat([x * math.nan if chosen == poisoned else x for chosen in _CHOSEN])
 
-    with passes_of(module, read_nested) as passes, suppress(Misfit, WantsTokens):
+    with passes_of(module, read_nested) as passes, suppress(InputMismatch, WantsTokens):
         runs = [passes.outputs(one, lone), *(passes.outputs(many, [*batch(each)]) for each in (True, False))]
         return len({*map(len, runs)}) > 1 or not all(map(_keeps_apart, *runs))
     return False

@@ -12,11 +12,11 @@ from lipcheck.formats.pytorch.scopes import joined
 from lipcheck.formats.pytorch.state import script_attributes
 
 
-class Tally:
+class WriteOnlyNumber:
     """Stands in for a number. It can be added to and not read, so a pass that succeeds does not use it."""
 
-    def __add__(self, other: object) -> Tally:
-        return self if isinstance(other, int | float | Tally) else self._read()
+    def __add__(self, other: object) -> WriteOnlyNumber:
+        return self if isinstance(other, int | float | WriteOnlyNumber) else self._read()
 
     def _read(self, *_: Any) -> NoReturn:
         raise TypeError("a counter was read")
@@ -37,14 +37,14 @@ class Counters:
         return [key for key, before in self.before.items() if now.get(key, before) != before]
 
     def blind(self) -> None:
-        """Put a Tally in place of each plain number that has changed."""
+        """Put a WriteOnlyNumber in place of each plain number that has changed."""
         changed = set(self.changed())
         for key, holder, place in list(self._numbers()):
             if key in changed:
-                holder[place] = Tally()
+                holder[place] = WriteOnlyNumber()
 
     def is_plain(self, key: str) -> bool:
-        """Whether it is a Python number. One that a pass sets afresh outlives its Tally, and is harmless."""
+        """Whether it is a Python number. One that a pass sets afresh outlives its stand-in, and is harmless."""
         return any(key == each for each, _, _ in self._numbers())
 
     def _numbers(self) -> Iterator[tuple[str, Any, Any]]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from lipcheck.formats.pytorch.schemas import schema_of
-from lipcheck.formats.pytorch.tape import Alias, Call, Escape, Gather, Lookup, Slot, Step, Tape
+from lipcheck.formats.pytorch.tape import Alias, Call, Escape, Gather, Lookup, Slot, Tape, TapeStep
 
 
 def pruned(tape: Tape) -> Tape:
@@ -29,8 +29,8 @@ def pruned(tape: Tape) -> Tape:
     return Tape(tape.inputs, [step for step in tape.steps if step in steps], tape.outputs)
 
 
-def _leading_to(steps: Sequence[Step], ends: Sequence[Slot]) -> tuple[set[Step], set[Slot]]:
-    kept, needed = set[Step](), set(ends)
+def _leading_to(steps: Sequence[TapeStep], ends: Sequence[Slot]) -> tuple[set[TapeStep], set[Slot]]:
+    kept, needed = set[TapeStep](), set(ends)
     for step in reversed(steps):
         if isinstance(step, Escape | Lookup) or not needed.isdisjoint(step.results):
             needed.update(step.operands)
@@ -38,7 +38,7 @@ def _leading_to(steps: Sequence[Step], ends: Sequence[Slot]) -> tuple[set[Step],
     return kept, needed
 
 
-def _find_leaks(steps: Sequence[Step], alive: set[Step], outputs: Sequence[Slot]) -> None:
+def _find_leaks(steps: Sequence[TapeStep], alive: set[TapeStep], outputs: Sequence[Slot]) -> None:
     """A module can hand a value on through an attribute, a hook, or an edit of its argument."""
     last_read = {slot: index for index, step in enumerate(steps) if step in alive for slot in step.operands}
     last_read |= dict.fromkeys(outputs, len(steps))

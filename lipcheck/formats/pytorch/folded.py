@@ -26,7 +26,7 @@ _PRODUCTS = re.compile(r"mm$|matmul|mv$|einsum|dot$|inner|solve")
 
 
 @dataclass(frozen=True)
-class Folded:
+class FoldedCall:
     """A call that applies stored weights to a constant."""
 
     name: str
@@ -36,7 +36,7 @@ class Folded:
 
 def folded_call(
     schema: Schema, arguments: dict[str, Any], constants: Constants, scopes: Scopes
-) -> Folded | None:
+) -> FoldedCall | None:
     is_layer = bool(_LAYERS.search(schema.name))
     if not is_layer and not _PRODUCTS.search(schema.name) and not _spreads(schema, arguments, constants):
         return None
@@ -48,7 +48,7 @@ def folded_call(
         constants.read(tensor) for tensor, own in operands if tensor.dim() > 1 and own and HELD not in own
     ]
     place = scopes.place(schema.name, [weight.source for weight in weights if weight.source])
-    return Folded(place.name, schema.name, weights)
+    return FoldedCall(place.name, schema.name, weights)
 
 
 def _spreads(schema: Schema, arguments: dict[str, Any], constants: Constants) -> bool:
@@ -61,7 +61,7 @@ def _spreads(schema: Schema, arguments: dict[str, Any], constants: Constants) ->
     return is_spread and matrix.dim() == 2 and min(matrix.shape) > 1
 
 
-def folded_layers(calls: Sequence[Folded], module: nn.Module, path: str) -> tuple[StoredLayer, ...]:
+def folded_layers(calls: Sequence[FoldedCall], module: nn.Module, path: str) -> tuple[StoredLayer, ...]:
     """A convolution is taken from its module, which may pad the input first."""
     has_kernels = any("conv" in call.operator for call in calls)
     stored = (
@@ -72,7 +72,7 @@ def folded_layers(calls: Sequence[Folded], module: nn.Module, path: str) -> tupl
     return tuple(filter(None, map(seen.take, layers)))
 
 
-def _layer(call: Folded, weight: Const, stored: StoredLayer | None) -> StoredLayer:
+def _layer(call: FoldedCall, weight: Const, stored: StoredLayer | None) -> StoredLayer:
     name = (weight.source or call.name) if _RECURRENT.search(call.operator) else call.name
     if len(weight.shape) == 2:
         layer = matrix_layer(name, call.name, weight)

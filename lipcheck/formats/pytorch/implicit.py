@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lipcheck.errors import ModelError, UsageError
 from lipcheck.formats.pytorch.feasibility import is_feasible
-from lipcheck.formats.pytorch.scopes import Followed, joined
+from lipcheck.formats.pytorch.scopes import TrackedForward, joined
 from lipcheck.graph import Const, Graph
 from lipcheck.nn import ConvexQP, Equilibrium, FixedPoint, NeuralODE
 from lipcheck.nn.ode import right_hand_side
@@ -56,7 +56,9 @@ def _replaced_code(layer: nn.Module) -> str | None:
         if inspect.isfunction(code) and inspect.getattr_static(layer, name) is not code:
             return name
     if isinstance(layer, Equilibrium):
-        forward = inspect.unwrap(layer.activation.forward, stop=lambda each: not isinstance(each, Followed))
+        forward = inspect.unwrap(
+            layer.activation.forward, stop=lambda each: not isinstance(each, TrackedForward)
+        )
         if getattr(forward, "__func__", None) is not type(layer.activation).forward:
             return "activation.forward"
     return None

@@ -17,7 +17,7 @@ _MOST_GUESSES = 4
 _T = TypeVar("_T")
 
 
-class Misfit(ModelError):
+class InputMismatch(ModelError):
     """The module does not take these inputs."""
 
 
@@ -78,7 +78,7 @@ def working_tensor(module: nn.Module) -> Tensor:
 def parameters_of(module: nn.Module) -> list[inspect.Parameter]:
     forward: Any = getattr(module, "forward", None)
     if forward is None or getattr(forward, "__name__", "") == "_forward_unimplemented":
-        raise Misfit(f"{type(module).__name__} has no forward method. Pass the module that you call.")
+        raise InputMismatch(f"{type(module).__name__} has no forward method. Pass the module that you call.")
     if isinstance(forward, torch.ScriptMethod):
         return [
             inspect.Parameter(
@@ -116,7 +116,7 @@ def arrange(
     takes = f"The model's forward takes {', '.join(names) or 'no named input'}"
     if not open_ended and (unknown := [name for name in (*given, *held) if name not in names]):
         flag = "--fix" if unknown[0] in held else "example_inputs" if complete else "--input-shape"
-        raise Misfit(f"{takes}, and nothing called '{unknown[0]}'. Use those names in {flag}.")
+        raise InputMismatch(f"{takes}, and nothing called '{unknown[0]}'. Use those names in {flag}.")
     unnamed = [value for name, value in values if name is None]
     keywords = [each.name for each in listed if each.kind == each.KEYWORD_ONLY] + _exported_keywords(module)
     positional = argument_names(module, len(values) + len(held) if open_ended else 0)
@@ -127,12 +127,12 @@ def arrange(
         free = [name for name in free if name not in held]
     if len(unnamed) > len(free):
         what, flag = ("examples", "example") if complete else ("shapes", "--input-shape")
-        raise Misfit(f"{takes}, but {len(values)} {what} were given. Give one {flag} for each.")
+        raise InputMismatch(f"{takes}, but {len(values)} {what} were given. Give one {flag} for each.")
     given = dict.fromkeys(held) | given | dict(zip(free, unnamed, strict=False))
     if missing := [name for name in required if name not in given]:
         if complete:
-            raise Misfit(f"{takes}, and '{missing[0]}' has no example. Add it to example_inputs.")
-        raise Misfit(f"{takes}, and '{missing[0]}' has no shape. Add --input-shape {missing[0]}=...")
+            raise InputMismatch(f"{takes}, and '{missing[0]}' has no example. Add it to example_inputs.")
+        raise InputMismatch(f"{takes}, and '{missing[0]}' has no shape. Add --input-shape {missing[0]}=...")
     leading = next((place for place, name in enumerate(positional) if name not in given), len(positional))
     rest = [name for name in dict.fromkeys([*names, *given]) if name in given]
     first = {name: given[name] for name in positional[:leading]}

@@ -24,7 +24,7 @@ class Watcher(Protocol):
         """A length has become a plain number, which cannot be followed."""
 
 
-class Length(torch.SymInt):
+class SymLength(torch.SymInt):
     """Its value in each reading, the running one first. Python can use it only through these methods.
 
     It is a SymInt so that torch's functions accept it.
@@ -52,21 +52,21 @@ class Length(torch.SymInt):
         operands = (*others, self) if flipped else (self, *others)
         rows = list(zip(*(values_of(each, len(self.values)) for each in operands), strict=True))
         values = tuple(operation(*row) for row in rows)
-        lengths = [each for each in operands if type(each) is Length]
+        lengths = [each for each in operands if type(each) is SymLength]
         steps = any(each.steps for each in lengths)
         if rounds and len(values) > 1:
             quotients = {a // b for a, b in rows} if operation is operator.mod else set(values)
             is_ratio = len(lengths) > 1 and operation is operator.floordiv and not any(a % b for a, b in rows)
             steps |= not is_ratio and 1 in (len(quotients), len(set(values)))
         is_fixed = len(values) > 1 and len(set(values)) == 1 and not steps
-        return values[0] if is_fixed else Length(values, self.watcher, steps=steps)
+        return values[0] if is_fixed else SymLength(values, self.watcher, steps=steps)
 
     def _compared(self, relation: Operation, other: Any) -> Any:
         if not isinstance(other, int | float):
             return NotImplemented
         theirs = values_of(other, len(self.values))
         answer = relation(self.values[0], theirs[0])
-        if type(other) is Length:
+        if type(other) is SymLength:
             is_known = len(theirs) > 1 and theirs == self.values and not (self.steps or other.steps)
         else:
             is_known = self.whole and (other < 1 or (other == 1 and relation in (operator.ge, operator.lt)))
@@ -91,30 +91,30 @@ class Length(torch.SymInt):
     def __repr__(self) -> str:
         return repr(self.values[0])
 
-    def __deepcopy__(self, memo: Any) -> Length:
+    def __deepcopy__(self, memo: Any) -> SymLength:
         return self
 
 
 def values_of(number: Any, count: int) -> tuple[Any, ...]:
-    return number.values if type(number) is Length else (number,) * count
+    return number.values if type(number) is SymLength else (number,) * count
 
 
 def _define(name: str, method: Operation, operation: Operation, **options: bool) -> None:
-    setattr(Length, f"__{name}__", partialmethod(method, operation, **options))
+    setattr(SymLength, f"__{name}__", partialmethod(method, operation, **options))
 
 
 for _name in (*_SMOOTH, *_ROUNDING):
     for _flipped in (False, True):
         _options = {"rounds": _name in _ROUNDING, "flipped": _flipped}
-        _define("r" * _flipped + _name, Length._computed, getattr(operator, f"__{_name}__"), **_options)
+        _define("r" * _flipped + _name, SymLength._computed, getattr(operator, f"__{_name}__"), **_options)
 for _operation in (operator.neg, operator.pos, math.floor, math.ceil, math.trunc, round):
     _define(
-        _operation.__name__, Length._computed, _operation, rounds=_operation.__name__ not in ("neg", "pos")
+        _operation.__name__, SymLength._computed, _operation, rounds=_operation.__name__ not in ("neg", "pos")
     )
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    _define(_name, Length._compared, getattr(operator, _name))
+    _define(_name, SymLength._compared, getattr(operator, _name))
 for _name, _conversion in {"int": int, "float": float, "index": operator.index, "hash": hash}.items():
-    _define(_name, Length._lost, _conversion)  # type: ignore[arg-type]
+    _define(_name, SymLength._lost, _conversion)  # type: ignore[arg-type]
 
 
 class Lengths(tuple):

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from lipcheck.formats.pytorch.constants import Constants, storage_of
-from lipcheck.formats.pytorch.tape import Gather, Place, Slot, Step
+from lipcheck.formats.pytorch.tape import CallSite, Gather, Slot, TapeStep
 from lipcheck.graph import Const, Shape
 
 
 @dataclass(frozen=True)
-class Layout:
+class StorageLayout:
     """Where a tensor's entries lie in its storage."""
 
     shape: Shape
@@ -30,9 +30,9 @@ class Layout:
     negated: bool = False
 
     @staticmethod
-    def of(tensor: Tensor) -> Layout:
+    def of(tensor: Tensor) -> StorageLayout:
         offset = int(tensor.storage_offset())
-        return Layout(
+        return StorageLayout(
             tuple(tensor.shape), tensor.stride(), offset, tensor.dtype, tensor.is_neg() or tensor.is_conj()
         )
 
@@ -62,13 +62,13 @@ class Layout:
 
 @dataclass
 class _Region:
-    writes: list[tuple[Layout, Slot | Const]]
-    views: dict[Layout, Slot] = field(default_factory=dict)
+    writes: list[tuple[StorageLayout, Slot | Const]]
+    views: dict[StorageLayout, Slot] = field(default_factory=dict)
     """What has been read since the last write."""
 
 
 class Memory:
-    def __init__(self, constants: Constants, steps: list[Step], place: Callable[[str], Place]) -> None:
+    def __init__(self, constants: Constants, steps: list[TapeStep], place: Callable[[str], CallSite]) -> None:
         self._constants, self._steps, self._place = constants, steps, place
         self._regions: WeakKeyDictionary[UntypedStorage, _Region] = WeakKeyDictionary()
         self.outer: Memory | None = None
@@ -93,7 +93,7 @@ class Memory:
         region = self._region(tensor)
         if region is None:
             return self._constants.read(tensor)
-        layout = Layout.of(tensor)
+        layout = StorageLayout.of(tensor)
         if layout not in region.views:
             (_, first), *later = region.writes
             written = [contents for _, contents in region.writes if isinstance(contents, Slot)]
@@ -106,7 +106,7 @@ class Memory:
 
     def bind(self, tensor: Tensor, slot: Slot) -> None:
         """Note an operator's result: new memory, or a view of what is known."""
-        layout = Layout.of(tensor)
+        layout = StorageLayout.of(tensor)
         region = self._regions.setdefault(tensor.untyped_storage(), _Region([(layout, slot)]))
         region.views.setdefault(layout, slot)
 
@@ -129,14 +129,14 @@ class Memory:
         if not self.depends_on_input(tensor) and not _fills_storage(tensor):
             flat = tensor.new_empty(0).set_(tensor.untyped_storage())
             around = Const(flat.clone())
-            self._regions[tensor.untyped_storage()] = _Region([(Layout.of(flat), around)])
+            self._regions[tensor.untyped_storage()] = _Region([(StorageLayout.of(flat), around)])
 
     def write(self, tensor: Tensor, slot: Slot) -> None:
-        layout, region = Layout.of(tensor), self._region(tensor)
+        layout, region = StorageLayout.of(tensor), self._region(tensor)
         earlier = [] if region is None or _fills_storage(tensor) else region.writes
         kept = [write for write in earlier if write[0] != layout]
         self._regions[tensor.untyped_storage()] = _Region([*kept, (layout, slot)], {layout: slot})
 
 
 def _fills_storage(tensor: Tensor) -> bool:
-    return tensor.nbytes == tensor.untyped_storage().nbytes() and Layout.of(tensor).is_dense
+    return tensor.nbytes == tensor.untyped_storage().nbytes() and StorageLayout.of(tensor).is_dense

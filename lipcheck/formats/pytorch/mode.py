@@ -12,7 +12,7 @@ from lipcheck.formats.pytorch.invocation import Invocation
 from lipcheck.formats.pytorch.passes import passes_of
 from lipcheck.formats.pytorch.reading import read_nested
 from lipcheck.formats.pytorch.stored import stored_layers
-from lipcheck.formats.pytorch.tape import Call, Escape, Step, Tape, same_tensor
+from lipcheck.formats.pytorch.tape import Call, Escape, Tape, TapeStep, same_tensor
 
 
 def differs_in_training(module: nn.Module, call: Invocation | None) -> bool:
@@ -44,7 +44,7 @@ def _escapes(tape: Tape) -> list[str]:
     return [step.label for step in tape.steps if isinstance(step, Escape)]
 
 
-def _without_idle_switch(step: Step) -> Step:
+def _without_idle_switch(step: TapeStep) -> TapeStep:
     """Dropout and recurrent layers are told the mode, which only matters if they draw random numbers."""
     if isinstance(step, Call) and not step.random and "train" in step.arguments:
         return replace(step, arguments=step.arguments | {"train": False})

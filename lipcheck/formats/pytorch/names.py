@@ -11,7 +11,7 @@ from torch import nn
 
 from lipcheck.formats.pytorch.converters import Emitter
 from lipcheck.formats.pytorch.scopes import joined
-from lipcheck.formats.pytorch.tape import Alias, Place, Tape
+from lipcheck.formats.pytorch.tape import Alias, CallSite, Tape
 from lipcheck.graph import Graph
 from lipcheck.ops import Operand
 
@@ -28,7 +28,7 @@ class Names:
     def module_ends(self, name: str, results: Sequence[Operand]) -> None:
         self.calls[name].append(results)
 
-    def step_ends(self, place: Place, results: Sequence[Operand]) -> None:
+    def step_ends(self, place: CallSite, results: Sequence[Operand]) -> None:
         if place.owns_weight:
             self.by_weight[place.name].append(results[:1])
 

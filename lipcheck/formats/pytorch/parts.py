@@ -21,10 +21,10 @@ from lipcheck.formats.pytorch.ends import pruned
 from lipcheck.formats.pytorch.inputs import argument_names
 from lipcheck.formats.pytorch.invocation import Invocation
 from lipcheck.formats.pytorch.passes import Nesting, Passes, passes_of
-from lipcheck.formats.pytorch.reading import Reading, checked, read_nested, settled
-from lipcheck.formats.pytorch.scopes import Entry, ties_of
-from lipcheck.formats.pytorch.tape import Alias, Layer, Tape, leaves
-from lipcheck.formats.pytorch.translate import Translation
+from lipcheck.formats.pytorch.reading import ModuleGraph, checked, read_nested, settled
+from lipcheck.formats.pytorch.scopes import ModuleCall, ties_of
+from lipcheck.formats.pytorch.tape import Alias, ImplicitCall, Tape, leaves
+from lipcheck.formats.pytorch.translate import TapeTranslation
 from lipcheck.graph import Box, Graph
 from lipcheck.report import prefixes
 
@@ -38,11 +38,11 @@ _AFTER_ESCAPE = (
 
 
 @dataclass
-class _Part:
+class _Submodule:
     calls: list[Tape] = field(default_factory=list)
     """Of the model's first run."""
     repeated: int = 0
-    distinct: list[tuple[Tape, Reading]] = field(default_factory=list)
+    distinct: list[tuple[Tape, ModuleGraph]] = field(default_factory=list)
     fault: str | None = None
 
 
@@ -68,11 +68,13 @@ def names_of_parts(root: nn.Module, ran: Set[str], used: Set[str], *, escaped: b
 
 def read_parts(
     root: nn.Module, call: Invocation, names: Sequence[str], input_range: Box | None
-) -> tuple[dict[str, Reading], tuple[str, ...]]:
+) -> tuple[dict[str, ModuleGraph], tuple[str, ...]]:
     """The reading of each, and the names of all that could have been asked for."""
     paths = {name: _path_of(root, name) for name in names}
     with passes_of(root, read_nested) as passes:
-        scout = _Scout(root, passes, {path: _Part() for path in paths.values()}, input_range, call.holds)
+        scout = _PartRecorder(
+            root, passes, {path: _Submodule() for path in paths.values()}, input_range, call.holds
+        )
         passes.on_entry = scout.visit
         tape = passes.first(call)
         scout.repeating, generator = True, torch.Generator().manual_seed(1)
@@ -115,15 +117,15 @@ def _path_of(root: nn.Module, name: str) -> str:
 
 
 @dataclass
-class _Scout:
+class _PartRecorder:
     root: nn.Module
     passes: Passes
-    parts: dict[str, _Part]
+    parts: dict[str, _Submodule]
     input_range: Box | None
     holds: bool
     repeating: bool = False
 
-    def visit(self, entry: Entry) -> None:
+    def visit(self, entry: ModuleCall) -> None:
         if entry.path not in self.parts:
             return
         recorder, part = self.passes.recorder, self.parts[entry.path]
@@ -134,7 +136,7 @@ class _Scout:
             for tensor in nesting.left:
                 recorder.memory.adopt(tensor)
 
-    def _invocation(self, entry: Entry, part: _Part) -> Invocation:
+    def _invocation(self, entry: ModuleCall, part: _Submodule) -> Invocation:
         """After an escape, a tensor that looks constant may not be, so every real one is an input."""
         recorder, module = self.passes.recorder, self.root.get_submodule(entry.path)
         escaped, depends = recorder.tape.escaped, recorder.memory.depends_on_input
@@ -170,7 +172,7 @@ class _Scout:
             holds=self.holds,
         )
 
-    def _read(self, call: Invocation, part: _Part, nesting: Nesting) -> None:
+    def _read(self, call: Invocation, part: _Submodule, nesting: Nesting) -> None:
         with passes_of(self.root, read_nested, nesting) as passes:
             tape = passes.first(call)
             if not call.inputs:
@@ -186,7 +188,7 @@ class _Scout:
             else:
                 part.calls.append(tape)
                 # An implicit layer's operator is not compared, so two calls of one may differ unseen.
-                solves = any(isinstance(step, Layer) for step in tape.steps)
+                solves = any(isinstance(step, ImplicitCall) for step in tape.steps)
                 if solves or not any(_is_same(each, tape) for each, _ in part.distinct):
                     part.distinct.append((tape, checked(passes, call, tape, self.input_range)))
 
@@ -196,13 +198,13 @@ def _is_same(a: Tape, b: Tape) -> bool:
     return shapes[0] == shapes[1] and pruned(a).compared(pruned(b))[0] is None
 
 
-def _refusal(root: nn.Module, path: str, part: _Part, reason: str) -> Reading:
+def _refusal(root: nn.Module, path: str, part: _Submodule, reason: str) -> ModuleGraph:
     tape, reading = part.distinct[0]
     tape.doubt("call", reason, path)
-    return replace(reading, graph=Translation(tape, root.get_submodule(path), path).graph)
+    return replace(reading, graph=TapeTranslation(tape, root.get_submodule(path), path).graph)
 
 
-def _side_by_side(part: _Part) -> Reading:
+def _side_by_side(part: _Submodule) -> ModuleGraph:
     """One graph for calls that differ. Its constant is the largest of theirs."""
     first, *others = (reading for _, reading in part.distinct)
     graph = first.graph

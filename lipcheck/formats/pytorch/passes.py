@@ -19,15 +19,15 @@ from lipcheck.formats.pytorch.containers import contents_of
 from lipcheck.formats.pytorch.counters import Counters
 from lipcheck.formats.pytorch.ends import pruned
 from lipcheck.formats.pytorch.exits import LEAVES_TORCH, script_lists_tensors, unwatched
-from lipcheck.formats.pytorch.folded import Folded
-from lipcheck.formats.pytorch.inputs import Input, Misfit
+from lipcheck.formats.pytorch.folded import FoldedCall
+from lipcheck.formats.pytorch.inputs import Input, InputMismatch
 from lipcheck.formats.pytorch.invocation import Invocation
 from lipcheck.formats.pytorch.memory import Memory
 from lipcheck.formats.pytorch.recorder import Recorder, WantsTokens
-from lipcheck.formats.pytorch.scopes import Entry, Scopes, joined
+from lipcheck.formats.pytorch.scopes import ModuleCall, Scopes, joined
 from lipcheck.formats.pytorch.solver_steps import RecordNested, record_as_steps
 from lipcheck.formats.pytorch.state import outside_randomness, preserved, switch_to_eval
-from lipcheck.formats.pytorch.tape import Alias, Escape, Place, Slot, Step, Tape, Unseen
+from lipcheck.formats.pytorch.tape import Alias, CallSite, Escape, MissingResults, Slot, Tape, TapeStep
 from lipcheck.graph import Const
 from lipcheck.ops.implicit.patience import briefly
 
@@ -65,7 +65,7 @@ class Passes:
 
     counters: Counters
     consulted: set[str]
-    folded: list[Folded]
+    folded: list[FoldedCall]
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class Passes:
         self.module = dict(root.named_modules())[self.path]
         self.scopes = Scopes(lambda: self.recorder.is_watching, self._enter, self._leave)
         self.recorder = Recorder(constants, self.scopes)
-        self.on_entry: Callable[[Entry], None] = lambda _: None
+        self.on_entry: Callable[[ModuleCall], None] = lambda _: None
         self.ran: set[str] = set()
         """The submodules that gave something that may depend on the input."""
         if nesting is None and not as_it_is:
@@ -93,7 +93,7 @@ class Passes:
         with unwatched():
             self.constants.label(tensor, key)
 
-    def _enter(self, entry: Entry) -> int:
+    def _enter(self, entry: ModuleCall) -> int:
         self.on_entry(entry)
         return len(self.recorder.tape.steps)
 
@@ -104,10 +104,12 @@ class Passes:
             slots = [read for _, read in results.values() if isinstance(read, Slot)]
         if closed:
             slots.append(Slot((), torch.float32))
-            tape.steps.append(Unseen(place=Place(path), results=(slots[-1],), reason=_CLOSED.format(closed)))
+            tape.steps.append(
+                MissingResults(place=CallSite(path), results=(slots[-1],), reason=_CLOSED.format(closed))
+            )
         if slots or len(tape.steps) > start or tape.escaped:
             self.ran.add(path)
-        tape.steps.append(Alias(place=Place(path), arguments=slots, start=start))
+        tape.steps.append(Alias(place=CallSite(path), arguments=slots, start=start))
 
     def _results(self, returned: Any) -> tuple[dict[str, tuple[Tensor, Slot | Const]], str | None]:
         """The real tensors in what a module returns, and the type of any object that may hide more."""
@@ -149,7 +151,7 @@ class Passes:
                 results[name.replace("output", "argument", 1)] = tensor, read
         tape.outputs = {name: read for name, (_, read) in results.items()}
         if closed:
-            tape.steps.append(Escape(place=Place("output"), label="output", reason=_CLOSED.format(closed)))
+            tape.steps.append(Escape(place=CallSite("output"), label="output", reason=_CLOSED.format(closed)))
         if randomness != outside_randomness():
             tape.doubt("random", "the model draws from Python's or numpy's random numbers")
         if recorder.memory.trespassed:
@@ -202,7 +204,7 @@ class Passes:
             try:
                 self._repeat(first.copy(), call, tensors, embedded)
                 changed = [key for key in self.counters.changed() if not self.counters.is_plain(key)]
-            except (Misfit, Unrepeatable):
+            except (InputMismatch, Unrepeatable):
                 pass
         if changed:
             first.doubt(
@@ -217,7 +219,7 @@ class Passes:
         recorder, outputs = Recorder(self.constants, self.scopes, iter(embedded), {}), []
         try:
             outputs = self._run(call, [tensor.clone() for tensor in tensors], recorder)
-        except Misfit:
+        except InputMismatch:
             # Past an escape, the model may well turn this input down.
             if not first.escaped:
                 raise
@@ -263,20 +265,20 @@ def _explained(inputs: Sequence[Input]) -> Iterator[None]:
         lines = str(error).strip().splitlines() or [type(error).__name__]
         # TorchScript puts its own traceback before the cause.
         cause = lines[-1] if "TorchScript" in lines[0] else lines[0]
-        raise Misfit(
+        raise InputMismatch(
             f"The model does not run on {shapes}: {cause.rstrip('.: ')}. "
             "Give the shape that it takes with --input-shape, batch axis included. If that is its shape, "
             "export the model to ONNX and check that file."
         ) from error
 
 
-def _blame(first: Tape, mine: list[Step], theirs: list[Step], reason: str) -> None:
+def _blame(first: Tape, mine: list[TapeStep], theirs: list[TapeStep], reason: str) -> None:
     """Put an escape ahead of the step at which two passes part. Either list is empty at its tape's end."""
     escapes = [step for step in theirs if isinstance(step, Escape)]
     label, reason = (escapes[0].label, escapes[0].reason) if escapes else ("state", reason)
     index = first.steps.index(mine[0]) if mine else len(first.steps)
     name = mine[0].place.name if mine and index else ""
-    first.steps.insert(index, Escape(place=Place(joined(name, label)), label=label, reason=reason))
+    first.steps.insert(index, Escape(place=CallSite(joined(name, label)), label=label, reason=reason))
 
 
 def _bare(tensor: Tensor) -> Tensor:

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from lipcheck.formats.free_inputs import free_notice, require_masks_in_range
 from lipcheck.formats.pytorch.folded import folded_layers
-from lipcheck.formats.pytorch.inputs import Misfit, argument_names
+from lipcheck.formats.pytorch.inputs import InputMismatch, argument_names
 from lipcheck.formats.pytorch.invocation import Invocation
 from lipcheck.formats.pytorch.passes import Nesting, Passes, Unrepeatable, passes_of
 from lipcheck.formats.pytorch.recorder import WantsTokens
 from lipcheck.formats.pytorch.stored import stored_layers
 from lipcheck.formats.pytorch.tape import Alias, Call, Escape, Slot, Tape
-from lipcheck.formats.pytorch.translate import Translation
+from lipcheck.formats.pytorch.translate import TapeTranslation
 from lipcheck.formats.verify import verify
 from lipcheck.graph import Box, Graph, StoredLayer, Value
 from lipcheck.ops.assembly import constants_of
@@ -27,7 +27,7 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ModuleGraph:
     graph: Graph
     ran: frozenset[str]
     """The submodules that the input reached."""
@@ -48,7 +48,7 @@ def settled(calls: Iterable[Invocation], attempt: Callable[[Invocation], _T]) ->
                 return attempt(call)
             except WantsTokens as wanted:
                 call = call.with_tokens(wanted.place)
-            except Misfit as misfit:
+            except InputMismatch as misfit:
                 misfits.append(misfit)
                 break
     raise misfits[0]
@@ -56,7 +56,7 @@ def settled(calls: Iterable[Invocation], attempt: Callable[[Invocation], _T]) ->
 
 def read(
     module: nn.Module, call: Invocation, input_range: Box | None = None, nesting: Nesting | None = None
-) -> Reading:
+) -> ModuleGraph:
     with passes_of(module, read_nested, nesting) as passes:
         return checked(passes, call, passes.first(call), input_range)
 
@@ -70,11 +70,11 @@ def read_nested(left: list[Tensor], module: nn.Module, examples: Sequence[Tensor
     return settled([call], lambda call: read(module, call, None, Nesting(left))).graph
 
 
-def checked(passes: Passes, call: Invocation, tape: Tape, input_range: Box | None) -> Reading:
+def checked(passes: Passes, call: Invocation, tape: Tape, input_range: Box | None) -> ModuleGraph:
     """A pass that differs puts an escape on the tape. What comes before that is then compared again."""
     ran, unchecked = frozenset(passes.ran), None
     while unchecked is None:
-        translation = Translation(tape, passes.module, passes.path)
+        translation = TapeTranslation(tape, passes.module, passes.path)
         with suppress(Unrepeatable):
             unchecked = _compare(passes, call, tape, translation, input_range)
     graph = translation.graph
@@ -89,11 +89,11 @@ def checked(passes: Passes, call: Invocation, tape: Tape, input_range: Box | Non
         require_masks_in_range([each.name for each in settings], input_range)
     notices = (*(free_notice(each.name) for each in settings), *_sampling_notices(tape))
     graph = replace(graph, assumptions=graph.assumptions + call.assumptions + unchecked)
-    return Reading(graph, ran, passes.keys_in(tape), notices, tape.escaped, call)
+    return ModuleGraph(graph, ran, passes.keys_in(tape), notices, tape.escaped, call)
 
 
 def _compare(
-    passes: Passes, call: Invocation, tape: Tape, translation: Translation, input_range: Box | None
+    passes: Passes, call: Invocation, tape: Tape, translation: TapeTranslation, input_range: Box | None
 ) -> tuple[str, ...]:
     """Every value is compared, as any of them can be where `--until` ends."""
     if tape.steps and isinstance(tape.steps[0], Escape):

@@ -11,12 +11,12 @@ from torch import nn
 from lipcheck.errors import ModelError, UsageError
 from lipcheck.formats.model import Model, Request
 from lipcheck.formats.pytorch.batch import SAMPLES, mixes_samples
-from lipcheck.formats.pytorch.inputs import Misfit, dense_widths, exported_shapes
+from lipcheck.formats.pytorch.inputs import InputMismatch, dense_widths, exported_shapes
 from lipcheck.formats.pytorch.invocation import Invocation, from_examples, from_shapes
 from lipcheck.formats.pytorch.mode import differs_in_training
 from lipcheck.formats.pytorch.parts import names_of_parts, read_parts
 from lipcheck.formats.pytorch.passes import passes_of
-from lipcheck.formats.pytorch.reading import Reading, read, read_nested, settled
+from lipcheck.formats.pytorch.reading import ModuleGraph, read, read_nested, settled
 from lipcheck.formats.pytorch.scopes import ties_of
 from lipcheck.formats.pytorch.size_uses import size_uses
 from lipcheck.formats.pytorch.state import require_weights
@@ -126,7 +126,7 @@ def _without_graph(model: Model, module: nn.Module) -> Model:
     return replace(model, layers=layers, assumptions=_on_the_mode(model, None), notices=(_NEEDS_SHAPE,))
 
 
-def _read_dense_model(module: nn.Module, request: Request) -> Reading | None:
+def _read_dense_model(module: nn.Module, request: Request) -> ModuleGraph | None:
     """A model that starts with a dense layer tells its own input shape."""
     if _starts_with_convolution(module):
         return None
@@ -138,12 +138,12 @@ def _read_dense_model(module: nn.Module, request: Request) -> Reading | None:
     return None
 
 
-def _read_at_width(module: nn.Module, request: Request, width: int) -> Reading | None:
-    def attempt(call: Invocation) -> Reading | None:
+def _read_at_width(module: nn.Module, request: Request, width: int) -> ModuleGraph | None:
+    def attempt(call: Invocation) -> ModuleGraph | None:
         takes_tokens = any(each.role == "tokens" for each in call.inputs)
         return None if takes_tokens else read(module, call, request.input_range)
 
-    with suppress(Misfit):
+    with suppress(InputMismatch):
         return settled(from_shapes(module, [(None, (1, width))], request.fix), attempt)
     return None
 

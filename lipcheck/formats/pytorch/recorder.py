@@ -19,7 +19,7 @@ from lipcheck.formats.pytorch.constants import HELD, Constants
 from lipcheck.formats.pytorch.converters import converter_for
 from lipcheck.formats.pytorch.dispatch import EagerDispatchMode
 from lipcheck.formats.pytorch.exits import LEAVES_TORCH, Exits, unwatched
-from lipcheck.formats.pytorch.folded import Folded, folded_call
+from lipcheck.formats.pytorch.folded import FoldedCall, folded_call
 from lipcheck.formats.pytorch.memory import Memory
 from lipcheck.formats.pytorch.results import EXOTIC, SHAPED_BY_DATA, escape_reason, result_slot
 from lipcheck.formats.pytorch.schemas import COMPOSITE, Schema, schema_of
@@ -76,7 +76,7 @@ class Recorder(EagerDispatchMode):
         self.memory = Memory(constants, self.tape.steps, scopes.place)
         self.consulted: set[str] = set()
         """The stored tensors whose values reached Python."""
-        self.folded: list[Folded] = []
+        self.folded: list[FoldedCall] = []
         """The calls of layers on constants, as a held input is one."""
 
     @staticmethod

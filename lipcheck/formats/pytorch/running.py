@@ -17,7 +17,7 @@ from lipcheck.formats.pytorch.invocation import Invocation, from_examples, from_
 from lipcheck.formats.pytorch.passes import passes_of
 from lipcheck.formats.pytorch.reading import read_nested, settled
 from lipcheck.formats.pytorch.state import preserved, switch_to_eval
-from lipcheck.formats.pytorch.translate import Translation
+from lipcheck.formats.pytorch.translate import TapeTranslation
 from lipcheck.graph import Shape, Value
 
 
@@ -32,9 +32,9 @@ class TypedRecording:
             calls = from_examples(module, request.example_inputs, request.fix)
         self.call, self.translation = settled(calls, self._record)
 
-    def _record(self, call: Invocation) -> tuple[Invocation, Translation]:
+    def _record(self, call: Invocation) -> tuple[Invocation, TapeTranslation]:
         with passes_of(self.module, read_nested) as passes:
-            return call, Translation(passes.first(call), passes.module, passes.path)
+            return call, TapeTranslation(passes.first(call), passes.module, passes.path)
 
     @property
     def typed(self) -> list[tuple[Value, torch.dtype]]:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from lipcheck.formats.pytorch.tape import Place
+from lipcheck.formats.pytorch.tape import CallSite
 
 _WEIGHT_SUFFIX = re.compile(r"(^|[._])(weight|running_mean)$|(^|\.)weight_ih(_l0)?$")
 _WEIGHTED = re.compile(r"linear|conv|mm$|matmul|mv$|norm|embedding|prelu|lstm|gru|rnn")
@@ -58,7 +58,7 @@ def is_torch_layer(module: nn.Module) -> bool:
 
 
 @dataclass(frozen=True)
-class Entry:
+class ModuleCall:
     """The start of a call of a module. `target` is the module, or its `forward` where that is called."""
 
     path: str
@@ -68,23 +68,26 @@ class Entry:
 
 
 @dataclass
-class _Frame:
-    place: Place
+class _CallFrame:
+    place: CallSite
     start: int = 0
     in_forward: bool = False
 
 
-class Followed(partial):
+class TrackedForward(partial):
     """A module's `forward`, wrapped so that a call which passes the hooks by is seen too."""
 
 
 class Scopes:
     def __init__(
-        self, is_on: Callable[[], bool], enter: Callable[[Entry], int], leave: Callable[[str, int, Any], None]
+        self,
+        is_on: Callable[[], bool],
+        enter: Callable[[ModuleCall], int],
+        leave: Callable[[str, int, Any], None],
     ) -> None:
         """`leave` gets the module's path, what `enter` returned, and the module's output."""
         self._is_on, self._on_entry, self._on_leaving = is_on, enter, leave
-        self._stack = [_Frame(Place(""))]
+        self._stack = [_CallFrame(CallSite(""))]
         self._visits = count(1)
         self._called = ""
 
@@ -98,15 +101,15 @@ class Scopes:
         finally:
             self._called = outer
 
-    def place(self, operator: str, sources: Sequence[str] = ()) -> Place:
+    def place(self, operator: str, sources: Sequence[str] = ()) -> CallSite:
         """The running layer; else the owner of the weight in use; else the module and the operator."""
         running = self._stack[-1].place
         if running.visit:
             return running
         weights = sorted(sources, key=lambda key: (not _WEIGHT_SUFFIX.search(key), key.endswith("bias")))
         if weights and _WEIGHTED.search(operator) and (owner := layer_name(weights[0])):
-            return Place(owner, owns_weight=True)
-        return Place(joined(running.name, (self._called or operator).lstrip("_")))
+            return CallSite(owner, owns_weight=True)
+        return CallSite(joined(running.name, (self._called or operator).lstrip("_")))
 
     def follow(self, modules: Iterable[tuple[str, nn.Module]], label: Callable[[Tensor, str], None]) -> None:
         """Hook every module, around its own hooks. TorchScript modules take no hooks."""
@@ -118,7 +121,7 @@ class Scopes:
                 enter = partial(self._enter, path, is_layer)
                 module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
                 module.register_forward_hook(partial(self._leave, path), always_call=True)
-                forward = Followed(self._forward, path, is_layer, module, module.forward)
+                forward = TrackedForward(self._forward, path, is_layer, module, module.forward)
                 vars(module)["forward"] = update_wrapper(forward, module.forward, updated=())
             if any(hooked_weights(module)):
                 module.register_forward_pre_hook(partial(_label_hooked, path, label))
@@ -128,9 +131,9 @@ class Scopes:
 
     def _enter(self, path: str, is_layer: bool, target: Any, args: Any, kwargs: Any) -> None:
         if self._is_on():
-            frame = _Frame(Place(path, next(self._visits) if is_layer else 0))
+            frame = _CallFrame(CallSite(path, next(self._visits) if is_layer else 0))
             self._stack.append(frame)
-            frame.start = self._on_entry(Entry(path, target, args, kwargs))
+            frame.start = self._on_entry(ModuleCall(path, target, args, kwargs))
 
     def _leave(self, path: str, _: Any, __: Any, output: Any) -> None:
         if self._is_on():

@@ -22,7 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lipcheck.formats.pytorch.containers import contents_of
 from lipcheck.formats.pytorch.implicit import LAYERS
 from lipcheck.formats.pytorch.invocation import Invocation
-from lipcheck.formats.pytorch.lengths import Length, Lengths, values_of
+from lipcheck.formats.pytorch.lengths import Lengths, SymLength, values_of
 from lipcheck.formats.pytorch.script_sizes import script_uses
 from lipcheck.formats.pytorch.state import preserved, switch_to_eval
 from lipcheck.formats.size_uses import BRANCHES, CUTS, STEPS, SizeUse, enlarges_by_a_fraction, is_out_of_reach
@@ -38,7 +38,7 @@ _COUNTS = "computes a tensor from the size"
 _UNSEEN = "hands the map to code that cannot be watched, such as a TorchScript function"
 
 
-class _Parted(BaseException):
+class _Diverged(BaseException):
     """The run has left the path of the first. The model's own `except` must not catch this."""
 
 
@@ -100,7 +100,7 @@ class _Run(TorchFunctionMode):
                 with self:
                     returned = call.target(*args, **kwargs)
                 self._note("return", list(contents_of("", returned, lambda _: True).tensors.values()))
-            except (Exception, _Parted) as error:
+            except (Exception, _Diverged) as error:
                 self.error = error
 
     def decide(self, question: Hashable, answer: bool) -> bool:
@@ -145,11 +145,11 @@ class _Run(TorchFunctionMode):
         def described(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
                 return self._number(leaf), id(leaf) * (id(leaf) in self.stored)
-            return leaf.values if type(leaf) is Length else repr(leaf)
+            return leaf.values if type(leaf) is SymLength else repr(leaf)
 
         self.calls.append((name, _mapped(described, given)))
         if self.expected is not None and self.expected[len(self.calls) - 1 :][:1] != self.calls[-1:]:
-            raise _Parted
+            raise _Diverged
 
     def _enter(self, tensor: Tensor) -> int:
         self.numbers[tensor] = len(self.shapes)
@@ -188,12 +188,14 @@ class _Run(TorchFunctionMode):
         results[0] = func(*args, **kwargs)
 
         def followed(*values: int) -> Any:
-            return values[0] if len(set(values)) == 1 else Length(values[: len(self.plain)], self, whole=True)
+            return (
+                values[0] if len(set(values)) == 1 else SymLength(values[: len(self.plain)], self, whole=True)
+            )
 
         return followed(*results) if isinstance(results[0], int) else Lengths(map(followed, *results))
 
     def _unseen_use(self, name: str, given: Any, operands: list[int], made: list[int]) -> str | None:
-        lengths = [leaf for leaf in _found(int | float, given) if type(leaf) is Length]
+        lengths = [leaf for leaf in _found(int | float, given) if type(leaf) is SymLength]
         scales = _found(float, given[1].get("scale_factor")) if name == "interpolate" else []
         if any(length.steps for length in lengths) or enlarges_by_a_fraction(scales):
             return STEPS
@@ -209,7 +211,7 @@ class _Run(TorchFunctionMode):
         if not isinstance(bound, int) or axis % len(self.shapes[number]) not in self._growing(number):
             return False
         lengths = [shape[axis] for shape in self._everywhere(number)]
-        if type(bound) is Length:
+        if type(bound) is SymLength:
             return all(abs(value) > length for value, length in zip(bound.values, lengths, strict=True))
         return is_out_of_reach(bound, lengths)
 

@@ -15,9 +15,9 @@ from lipcheck.errors import ModelError
 from lipcheck.formats.pytorch.implicit import LAYERS, assumption_for, op_for
 from lipcheck.formats.pytorch.recorder import Recorder
 from lipcheck.formats.pytorch.rehearsal import rehearse
-from lipcheck.formats.pytorch.scopes import Followed
+from lipcheck.formats.pytorch.scopes import TrackedForward
 from lipcheck.formats.pytorch.stored import stored_layers
-from lipcheck.formats.pytorch.tape import Escape, Layer, Place, Slot
+from lipcheck.formats.pytorch.tape import CallSite, Escape, ImplicitCall, Slot
 from lipcheck.graph import Graph, StoredLayer
 from lipcheck.nn.implicit import SolvedLayer
 from lipcheck.ops import Op, Opaque
@@ -34,7 +34,7 @@ def record_as_steps(root: nn.Module, record: RecordNested, prefix: str) -> None:
     for path, module in root.named_modules(prefix=prefix):
         if isinstance(module, LAYERS):
             # A layer inside the f of another was already taken, for the recording of the whole model.
-            forward = inspect.unwrap(module.forward, stop=lambda each: not isinstance(each, Followed))
+            forward = inspect.unwrap(module.forward, stop=lambda each: not isinstance(each, TrackedForward))
             if isinstance(forward, _SolverStep) or getattr(forward, "__func__", None) in solved:
                 vars(module)["forward"] = _SolverStep(path, module, record)
 
@@ -56,11 +56,11 @@ class _SolverStep:
             output = _solution(op, x)
             argument = recorder.memory.read(x)
             unread = stored_layers(self.layer, self.path) if isinstance(op, Opaque) else ()
-        place, steps = Place(self.path or op.label), recorder.tape.steps
+        place, steps = CallSite(self.path or op.label), recorder.tape.steps
 
         def add(op: Op, result: Slot, unread: Sequence[StoredLayer] = ()) -> None:
             assumption = assumption_for(self.layer, x.dtype, self.path)
-            step = partial(Layer, place=place, arguments=(argument,), results=(result,))
+            step = partial(ImplicitCall, place=place, arguments=(argument,), results=(result,))
             steps.append(step(op=op, assumption=assumption, unread=unread))
 
         fault, inside = rehearse(self.layer, x, recorder)

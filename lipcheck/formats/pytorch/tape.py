@@ -31,7 +31,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Place:
+class CallSite:
     name: str
     visit: int = 0
     """Neighbouring steps with one name and one visit, other than 0, make up one layer."""
@@ -40,8 +40,8 @@ class Place:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Step:
-    place: Place
+class TapeStep:
+    place: CallSite
     arguments: Any = ()
     """Slots, constants and plain values, in any nesting of lists, tuples and dicts."""
     results: tuple[Slot, ...] = ()
@@ -56,7 +56,7 @@ class Step:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Call(Step):
+class Call(TapeStep):
     """An ATen operator. The arguments go by name, in the schema's order, with defaults filled in."""
 
     operator: Operator
@@ -70,17 +70,17 @@ class Call(Step):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Gather(Step):
+class Gather(TapeStep):
     """A read of memory. The arguments are its layout, then (layout, contents) for each write in turn."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Lookup(Step):
+class Lookup(TapeStep):
     """An embedding of tokens, whose result is an input of the graph. The arguments are the table and them."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Layer(Step):
+class ImplicitCall(TapeStep):
     """An implicit layer, taken whole."""
 
     op: Op
@@ -90,7 +90,7 @@ class Layer(Step):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Alias(Step):
+class Alias(TapeStep):
     """The end of a call of a module, which `--until` can name. The arguments are what it returned."""
 
     start: int
@@ -104,14 +104,14 @@ class Alias(Step):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Unseen(Step):
+class MissingResults(TapeStep):
     """Stands for results that could not be found."""
 
     reason: str
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Escape(Step):
+class Escape(TapeStep):
     """From here on, the pass may depend on its input in ways that the tape does not show."""
 
     label: str
@@ -121,7 +121,7 @@ class Escape(Step):
 @dataclass
 class Tape:
     inputs: dict[str, Slot] = field(default_factory=dict)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[TapeStep] = field(default_factory=list)
     outputs: dict[str, Slot | Const] = field(default_factory=dict)
 
     @property
@@ -143,7 +143,7 @@ class Tape:
 
     def doubt(self, label: str, reason: str, path: str = "") -> None:
         """Put an escape ahead of everything."""
-        self.steps.insert(0, Escape(place=Place(path or label), label=label, reason=reason))
+        self.steps.insert(0, Escape(place=CallSite(path or label), label=label, reason=reason))
 
     def up_to_escape(self) -> Tape:
         """The steps before the first escape, and that escape."""
@@ -186,7 +186,7 @@ def tensors_in(nest: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(nest) if isinstance(leaf, Tensor)]
 
 
-def _outline(step: Step) -> tuple[Any, ...]:
+def _outline(step: TapeStep) -> tuple[Any, ...]:
     shapes = [(slot.shape, slot.dtype) for slot in step.results]
     return type(step), step.operator if isinstance(step, Call) else None, shapes
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lipcheck.formats.pytorch.converters import Emitter, NoRule
 from lipcheck.formats.pytorch.schemas import schema_of
-from lipcheck.formats.pytorch.tape import Call, Gather, Slot, Step, mapped, same_tensor
+from lipcheck.formats.pytorch.tape import Call, Gather, Slot, TapeStep, mapped, same_tensor
 from lipcheck.graph import Const, Value
 from lipcheck.ops import Operand
 
@@ -43,7 +43,7 @@ class _Origin:
 
 
 @dataclass(frozen=True, eq=False)
-class _Source:
+class _TokenInput:
     """An input of the graph, with the token behind each of its rows where they are copies."""
 
     value: Value
@@ -53,14 +53,14 @@ class _Source:
     rows: list[int] | None
 
 
-_Rows = tuple[list[_Source], list[int] | None]
+_Rows = tuple[list[_TokenInput], list[int] | None]
 """Some sources, and which of their rows to take; None for all the rows of a single one."""
 
 
 class Tokens:
     def __init__(self, emitter: Emitter, inputs: Mapping[str, Slot]) -> None:
         self.emitter, self.origins = emitter, dict[Slot, _Origin]()
-        self.sources: list[_Source] = []
+        self.sources: list[_TokenInput] = []
         self.lookups: list[tuple[Callable[..., Tensor], list[Value]] | None] = []
         """How each result comes from inputs of the graph."""
         start = 1
@@ -74,7 +74,7 @@ class Tokens:
         """Tokens that came out of a step beside real results may depend on any token."""
         return self.origins.get(slot) or _Origin(frozenset(range(1, self.end)))
 
-    def follow(self, step: Step) -> None:
+    def follow(self, step: TapeStep) -> None:
         """Take a step whose results come from tokens alone."""
         operands = [self._origin(slot) for slot in step.operands]
         behind = frozenset[int]().union(*(origin.behind for origin in operands))
@@ -90,7 +90,7 @@ class Tokens:
             else:
                 self.origins[slot] = _Origin(behind)
 
-    def _moved(self, step: Step) -> list[Tensor] | None:
+    def _moved(self, step: TapeStep) -> list[Tensor] | None:
         """The step, done on the tokens' numbers, if each entry of its results depends on one token."""
 
         def places(leaf: Slot | Const) -> Tensor:
@@ -111,7 +111,7 @@ class Tokens:
             top = torch.stack(spread).amax(0)
             return [top] if all(((each == top) | (each == 0)).all() for each in spread) else None
         (first, data), *rest = step.arguments.items()
-        if not _only_copies(step) or Step(place=step.place, arguments=rest).operands:
+        if not _only_copies(step) or TapeStep(place=step.place, arguments=rest).operands:
             return None
         if [slot.shape for slot in (*step.operands, *step.results)] == [shape, shape] and schema.name in (
             "to", "_to_copy", "type_as",
@@ -157,7 +157,7 @@ class Tokens:
             raise NoRule(_TIED)
         return [self._new(table, indices, indices.shape, origin.behind, None)], None
 
-    def _gathered(self, table: Const, indices: Slot, wanted: list[int], known: list[_Source]) -> _Rows:
+    def _gathered(self, table: Const, indices: Slot, wanted: list[int], known: list[_TokenInput]) -> _Rows:
         # Each constant token gets a row of its own, which lets the bound cover more and never less.
         wanted = [token or -(len(self.sources) * 2**32 + place + 1) for place, token in enumerate(wanted)]
         known = [each for each in known if not each.behind.isdisjoint(wanted)]
@@ -176,12 +176,12 @@ class Tokens:
         shape: tuple[int, ...],
         behind: frozenset[int],
         rows: list[int] | None,
-    ) -> _Source:
-        self.sources.append(_Source(self.emitter.embedding(table, shape), table, indices, behind, rows))
+    ) -> _TokenInput:
+        self.sources.append(_TokenInput(self.emitter.embedding(table, shape), table, indices, behind, rows))
         return self.sources[-1]
 
 
-def _only_copies(step: Step) -> bool:
+def _only_copies(step: TapeStep) -> bool:
     schema = schema_of(step.operator) if isinstance(step, Call) else None
     return schema is None or schema.is_view or schema.name in _COPIES or schema.name == "copy"
 

@@ -21,15 +21,15 @@ from lipcheck.formats.pytorch.schemas import schema_of
 from lipcheck.formats.pytorch.tape import (
     Alias,
     Call,
+    CallSite,
     Escape,
     Gather,
-    Layer,
+    ImplicitCall,
     Lookup,
-    Place,
+    MissingResults,
     Slot,
-    Step,
     Tape,
-    Unseen,
+    TapeStep,
     leaves,
     mapped,
 )
@@ -52,10 +52,10 @@ _FROM_TOKENS = "it uses the tokens other than through an embedding"
 _signature = cache(inspect.signature)
 
 
-class Translation:
+class TapeTranslation:
     def __init__(self, tape: Tape, module: nn.Module, path: str = "") -> None:
         """`module` is the one that was recorded, and `path` its own."""
-        self.tape, self.emitter, self.place = pruned(tape), Emitter(), Place("")
+        self.tape, self.emitter, self.place = pruned(tape), Emitter(), CallSite("")
         self.tokens, self.names = Tokens(self.emitter, tape.inputs), Names(module, path, tape)
         self.known: dict[Slot, Operand] = {
             slot: self.emitter.input(name, slot.shape)
@@ -108,7 +108,7 @@ class Translation:
         )
         return replace(graph, unplaced=(*graph.unplaced, *layers))
 
-    def _take(self, step: Step) -> None:
+    def _take(self, step: TapeStep) -> None:
         if step.results and all(slot.tokens for slot in step.results):
             self.tokens.follow(step)
         elif isinstance(step, Alias):
@@ -139,19 +139,19 @@ class Translation:
             if self.doubt is not None and not self.doubted.isdisjoint(leaves(_operands(arguments))):
                 self.doubted.update(results)
 
-    def _real_operands(self, step: Step) -> list[Slot]:
+    def _real_operands(self, step: TapeStep) -> list[Slot]:
         """The comparison that steers a branch is part of the branch, and no obstacle of its own."""
         return list({real: None for slot in step.operands for real in self.deciding.get(slot, [slot])})
 
-    def _results(self, step: Step, arguments: Any) -> list[Operand]:
+    def _results(self, step: TapeStep, arguments: Any) -> list[Operand]:
         if isinstance(step, Lookup):
             try:
                 return [self.tokens.embed(*arguments)]
             except NoRule as refusal:
                 return [self._unknown("embedding", str(refusal), step.results[0].shape, [])]
-        if isinstance(step, Unseen):
+        if isinstance(step, MissingResults):
             return [self._unknown("output", step.reason, (), [])]
-        if isinstance(step, Layer):
+        if isinstance(step, ImplicitCall):
             self.emitter.assume(step.assumption)
             self.emitter.unplaced += step.unread
             return [self.emitter.apply(step.op, self.emitter.as_value(arguments[0]))]
@@ -167,7 +167,7 @@ class Translation:
             self.known[leaf] = self._unknown("tokens", _FROM_TOKENS, leaf.shape, [])
         if self.doubt is not None and self.known[leaf] not in self.doubted:
             self.emitter.begin("unrecorded")
-            self.known[leaf], self.place = self._with_doubt(self.known[leaf]), Place("")
+            self.known[leaf], self.place = self._with_doubt(self.known[leaf]), CallSite("")
         return self.known[leaf]
 
     def _with_doubt(self, operand: Operand) -> Operand:
@@ -187,7 +187,10 @@ class Translation:
             operands = [self.known[slot] for slot in self._real_operands(step) if slot in self.known]
             self.emitter.begin(step.place.name)
             earlier = [] if self.doubt is None else [self.doubt]
-            self.doubt, self.place = self._unknown(step.label, step.reason, (), operands + earlier), Place("")
+            self.doubt, self.place = (
+                self._unknown(step.label, step.reason, (), operands + earlier),
+                CallSite(""),
+            )
 
     def _call(self, call: Call, arguments: dict[str, Any]) -> list[Operand]:
         name = schema_of(call.operator).name

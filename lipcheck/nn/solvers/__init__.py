@@ -1,13 +1,13 @@
 """Solvers for z = step(z), one sample a row. They run off the tape and know no layers."""
 
-from lipcheck.nn.solvers.problems import Adjoint, Problem, Recurrence, RecurrenceAdjoint, Reflection
-from lipcheck.nn.solvers.solve import SOLVERS, Outcome, Solution, default_tolerance, solve
+from lipcheck.nn.solvers.problems import Adjoint, Equation, Recurrence, RecurrenceAdjoint, Reflection
+from lipcheck.nn.solvers.solve import SOLVERS, Convergence, Solution, default_tolerance, solve
 
 __all__ = [
     "SOLVERS",
     "Adjoint",
-    "Outcome",
-    "Problem",
+    "Convergence",
+    "Equation",
     "Recurrence",
     "RecurrenceAdjoint",
     "Reflection",

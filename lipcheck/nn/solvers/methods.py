@@ -6,7 +6,7 @@ from itertools import count, islice
 import torch
 from torch import Tensor
 
-from lipcheck.nn.solvers.problems import Factors, Map, Problem, lengths
+from lipcheck.nn.solvers.problems import Equation, Factors, Map, lengths
 
 Steps = Iterator[tuple[Tensor, Tensor]]
 
@@ -17,14 +17,14 @@ HALVINGS = 5
 ESCAPE_STEPS = 20
 
 
-def iterate(problem: Problem, z: Tensor) -> Steps:
+def iterate(problem: Equation, z: Tensor) -> Steps:
     while True:
         image = problem.step(z)
         yield z, image - z
         z = image
 
 
-def average(problem: Problem, z: Tensor) -> Steps:
+def average(problem: Equation, z: Tensor) -> Steps:
     """Half steps, which converge for every nonexpansive map that has a fixed point (Krasnoselskii-Mann)."""
     while True:
         residual = problem.step(z) - z
@@ -32,7 +32,7 @@ def average(problem: Problem, z: Tensor) -> Steps:
         z = z + residual / 2
 
 
-def anderson(problem: Problem, z: Tensor, precondition: Map = lambda residual: residual) -> Steps:
+def anderson(problem: Equation, z: Tensor, precondition: Map = lambda residual: residual) -> Steps:
     """Step to the mix of recent iterates whose residuals cancel best (Walker and Ni, 2011)."""
     history = min(ANDERSON_HISTORY, z.shape[1])
     changes, moves = z.new_zeros(2, len(z), history, z.shape[1])
@@ -53,7 +53,7 @@ def anderson(problem: Problem, z: Tensor, precondition: Map = lambda residual: r
         previous = direction, target
 
 
-def chord(problem: Problem, z: Tensor) -> Steps:
+def chord(problem: Equation, z: Tensor) -> Steps:
     """Anderson, preconditioned by one factorisation that the whole batch shares."""
     jacobian = problem.shared_jacobian(z) if z.shape[1] <= 4096 else None
     if jacobian is not None:
@@ -61,13 +61,13 @@ def chord(problem: Problem, z: Tensor) -> Steps:
         yield from refine(problem, z)
 
 
-def refine(problem: Problem, z: Tensor) -> Steps:
+def refine(problem: Equation, z: Tensor) -> Steps:
     """Anderson, preconditioned by the factors at hand. They may be stale, as residuals are always fresh."""
     if problem.factors is not None:
         yield from anderson(problem, z, problem.factors.solve)
 
 
-def broyden(problem: Problem, z: Tensor) -> Steps:
+def broyden(problem: Equation, z: Tensor) -> Steps:
     """Broyden's good method, with (I - J)^-1 ~ I + left^T right. A full history starts afresh."""
     left, right = z.new_zeros(2, len(z), BROYDEN_HISTORY, z.shape[1])
     residual = direction = problem.step(z) - z
@@ -86,7 +86,7 @@ def broyden(problem: Problem, z: Tensor) -> Steps:
         direction = guess * (1 + (right[:, used] * residual).sum(1, keepdim=True))
 
 
-def newton(problem: Problem, z: Tensor) -> Steps:
+def newton(problem: Equation, z: Tensor) -> Steps:
     """Newton's method, damped for each sample: full steps can cycle between the pieces of a ReLU."""
     residual = problem.step(z) - z
     while True:
@@ -100,7 +100,7 @@ def fits_newton(z: Tensor) -> bool:
     return z.numel() * z.shape[1] <= NEWTON_ENTRIES
 
 
-def _backtrack(problem: Problem, z: Tensor, residual: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
+def _backtrack(problem: Equation, z: Tensor, residual: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
     size = lengths(residual)[:, None]
     noise = 16 * torch.finfo(z.dtype).eps * lengths(z)[:, None]
     length = torch.ones_like(size)

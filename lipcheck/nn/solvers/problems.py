@@ -36,7 +36,7 @@ class Factors:
         return torch.where(solved.sum(1, keepdim=True).isfinite(), solved, rows)
 
 
-class Problem:
+class Equation:
     """z = step(z) for any differentiable map of (samples, size) rows."""
 
     def __init__(self, step: Map) -> None:
@@ -65,7 +65,7 @@ class Problem:
         return torch.cat([(self.step(z + reach * shift) - image) / reach for shift in shifts])[:size].T
 
 
-class Adjoint(Problem):
+class Adjoint(Equation):
     """u = gradient + J^T u, with J^T taken from the tape that leads from `state` to `image`."""
 
     def __init__(self, state: Tensor, image: Tensor, gradient: Tensor) -> None:
@@ -82,7 +82,7 @@ class Adjoint(Problem):
         return torch.stack([self._pull(each.expand_as(z)) for each in basis], dim=2)
 
 
-class Recurrence(Problem):
+class Recurrence(Equation):
     """z = activation(W z + injection), for an elementwise activation. Its Jacobian is diag(slopes) W."""
 
     def __init__(self, weight: Tensor, injection: Tensor, activation: Map) -> None:

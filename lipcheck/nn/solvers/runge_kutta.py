@@ -42,7 +42,7 @@ _DENSE = (
 
 
 @dataclass(frozen=True)
-class Step:
+class TimeStep:
     start: float
     end: float
     before: Tensor
@@ -52,13 +52,13 @@ class Step:
     """The state of the last stage but one, which is at the end too."""
 
     @staticmethod
-    def take(field: Field, start: float, end: float, state: Tensor, rate: Tensor | None = None) -> Step:
+    def take(field: Field, start: float, end: float, state: Tensor, rate: Tensor | None = None) -> TimeStep:
         """`rate` is the field at the start, where the step before has left it."""
         rates, length, after = [field(start, state) if rate is None else rate], end - start, state
         for node, weights in zip(_NODES, _STAGES, strict=True):
             almost, after = after, _combined(weights, rates, length).add_(state)
             rates.append(field(end if node == 1 else start + node * length, after))
-        return Step(start, end, state, after, rates, almost)
+        return TimeStep(start, end, state, after, rates, almost)
 
     @property
     def length(self) -> float:
@@ -101,10 +101,10 @@ class Step:
 
 
 class Control(Protocol):
-    def measure(self, step: Step) -> Callable[[Tensor], float]:
+    def measure(self, step: TimeStep) -> Callable[[Tensor], float]:
         """Gives the errors of the entries in this step as one share of what is allowed."""
 
-    def accept(self, step: Step) -> None: ...
+    def accept(self, step: TimeStep) -> None: ...
 
 
 @dataclass
@@ -120,7 +120,7 @@ class Stepper:
 
     def steps(
         self, field: Field, start: float, end: float, state: Tensor, probe: Field | None = None
-    ) -> Iterator[Step]:
+    ) -> Iterator[TimeStep]:
         """`probe` is a cheaper way to call the field."""
         rate = field(start, state)
         while start != end:
@@ -129,7 +129,7 @@ class Stepper:
             self.tries -= 1
             if until == start or self.tries < 0:
                 raise ConvergenceError(f"its steps became too small at t = {start:.4g}")
-            step = Step.take(field, start, until, state, rate)
+            step = TimeStep.take(field, start, until, state, rate)
             error = self._error(step, probe or field)
             length = abs(until - start) * min(10.0, max(0.2, 0.9 * max(error, 1e-10) ** -0.2))
             self.length = max(length, self.length) if is_last and error <= 1 else length
@@ -138,7 +138,7 @@ class Stepper:
                 start, state, rate = until, step.after, step.rates[-1]
                 yield step
 
-    def _error(self, step: Step, field: Field) -> float:
+    def _error(self, step: TimeStep, field: Field) -> float:
         if not step.after.abs().max() < math.inf:
             return math.inf
         share = self.control.measure(step)
@@ -150,7 +150,7 @@ class Stepper:
             return min(error, 0.1)
         return error if error < math.inf else math.inf
 
-    def _unseen(self, step: Step) -> list[float]:
+    def _unseen(self, step: TimeStep) -> list[float]:
         """The widest gap between a step's own stages is half its length."""
         if abs(step.length) <= 2 * self.spacing:
             return []
@@ -158,13 +158,13 @@ class Stepper:
         return [place * self.spacing for place in range(math.floor(first) + 1, math.ceil(last))]
 
 
-def replayed_backwards(field: Field, times: Sequence[float], state: Tensor) -> Iterator[Step]:
+def replayed_backwards(field: Field, times: Sequence[float], state: Tensor) -> Iterator[TimeStep]:
     """The steps between these times, last first. Each is run forwards again, from a state kept on the way.
 
     Halving keeps log2(n) states for n steps, and repeats each step about log2(n) / 2 times.
     """
     if len(times) <= 2:
-        yield from (Step.take(field, start, end, state) for start, end in pairwise(times))
+        yield from (TimeStep.take(field, start, end, state) for start, end in pairwise(times))
         return
     half = len(times) // 2
     yield from replayed_backwards(field, times[half:], _advanced(field, times[: half + 1], state))
@@ -174,7 +174,7 @@ def replayed_backwards(field: Field, times: Sequence[float], state: Tensor) -> I
 def _advanced(field: Field, times: Sequence[float], state: Tensor) -> Tensor:
     rate = None
     for start, end in pairwise(times):
-        step = Step.take(field, start, end, state, rate)
+        step = TimeStep.take(field, start, end, state, rate)
         state, rate = step.after, step.rates[-1]
     return state
 

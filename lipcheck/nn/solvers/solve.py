@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lipcheck.nn.solvers import methods
-from lipcheck.nn.solvers.problems import Problem, lengths
+from lipcheck.nn.solvers.problems import Equation, lengths
 from lipcheck.nn.solvers.sweeps import sweep
 
 # A residual is relative to |z|, but to at most this many times the first |z|: otherwise a state that
@@ -19,36 +19,36 @@ GROWTH = 1000
 
 
 @dataclass(frozen=True)
-class Stage:
+class Phase:
     """A method. With a `window`, it is dropped unless that many steps shrink the residual by `factor`."""
 
-    method: Callable[[Problem, Tensor], methods.Steps]
+    method: Callable[[Equation, Tensor], methods.Steps]
     window: int = 0
     factor: float = 1.0
 
 
-def _newton_if_small(problem: Problem, z: Tensor) -> methods.Steps:
+def _newton_if_small(problem: Equation, z: Tensor) -> methods.Steps:
     if methods.fits_newton(z):
         yield from methods.newton(problem, z)
 
 
-def _automatic() -> Iterator[Stage]:
+def _automatic() -> Iterator[Phase]:
     """Cheap methods first. Half steps close each round, so a nonexpansive map is sure to be solved."""
-    opening = [Stage(methods.refine, 4, 0.5), Stage(sweep, 2, 0.55), Stage(methods.chord, 8, 0.3)]
+    opening = [Phase(methods.refine, 4, 0.5), Phase(sweep, 2, 0.55), Phase(methods.chord, 8, 0.3)]
     rounds = [
-        Stage(methods.anderson, 25, 0.5),
-        Stage(_newton_if_small, 6, 0.5),
-        Stage(methods.average, 60, 0.5),
+        Phase(methods.anderson, 25, 0.5),
+        Phase(_newton_if_small, 6, 0.5),
+        Phase(methods.average, 60, 0.5),
     ]
     return chain(opening, cycle(rounds))
 
 
-SOLVERS: dict[str, Callable[[], Iterable[Stage]]] = {
+SOLVERS: dict[str, Callable[[], Iterable[Phase]]] = {
     "auto": _automatic,
-    "newton": lambda: [Stage(methods.newton)],
-    "anderson": lambda: cycle([Stage(methods.anderson, 50, 0.9), Stage(methods.average, 10, 0.5)]),
-    "broyden": lambda: cycle([Stage(methods.broyden, 50, 0.9), Stage(methods.average, 10, 0.5)]),
-    "iterate": lambda: [Stage(methods.iterate)],
+    "newton": lambda: [Phase(methods.newton)],
+    "anderson": lambda: cycle([Phase(methods.anderson, 50, 0.9), Phase(methods.average, 10, 0.5)]),
+    "broyden": lambda: cycle([Phase(methods.broyden, 50, 0.9), Phase(methods.average, 10, 0.5)]),
+    "iterate": lambda: [Phase(methods.iterate)],
 }
 
 
@@ -57,7 +57,7 @@ def default_tolerance(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps ** 0.75
 
 
-class Outcome:
+class Convergence:
     """How near a solve came, for each sample."""
 
     def __init__(self, residuals: Tensor, iterations: int, tol: float) -> None:
@@ -72,7 +72,7 @@ class Outcome:
         return self.worst <= self.tol
 
 
-class Solution(Outcome):
+class Solution(Convergence):
     """Each sample's best state so far. A sample that has converged keeps the state it had then."""
 
     def __init__(self, start: Tensor, tol: float, unit: Tensor) -> None:
@@ -110,7 +110,13 @@ class Solution(Outcome):
 
 @torch.no_grad()
 def solve(
-    problem: Problem, start: Tensor, *, solver: str, tol: float, max_iter: int, unit: Tensor | None = None
+    problem: Equation,
+    start: Tensor,
+    *,
+    solver: str,
+    tol: float,
+    max_iter: int,
+    unit: Tensor | None = None,
 ) -> Solution:
     """Iterate until every row has |step(z) - z| <= tol max(|z|, unit), or `max_iter` steps are spent.
 

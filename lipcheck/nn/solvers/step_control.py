@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from lipcheck.nn.solvers.runge_kutta import Step
+from lipcheck.nn.solvers.runge_kutta import TimeStep
 
 _SHORT = 1e-3
 """As a share of the whole time."""
@@ -25,7 +25,7 @@ class StateControl:
         small = (self.peaks > 0) & (_OWN * self.peaks < self.peaks.amax(1, keepdim=True))
         self.small = small if small.any() else None
 
-    def measure(self, step: Step) -> Callable[[Tensor], float]:
+    def measure(self, step: TimeStep) -> Callable[[Tensor], float]:
         entries = torch.maximum(step.before.abs(), step.after.abs())
         size = entries.amax(1, keepdim=True).maximum(_SMALL * self.reach)
         # Near 0 the rounding inside f can exceed the state, and no step would be short enough.
@@ -38,7 +38,7 @@ class StateControl:
         allowed.mul_(self.tol).add_(torch.finfo(size.dtype).tiny)
         return lambda errors: _worst_row(errors / allowed).item()
 
-    def accept(self, step: Step) -> None:
+    def accept(self, step: TimeStep) -> None:
         self.peaks = self.peaks.maximum(step.after.abs())
 
 
@@ -54,7 +54,7 @@ class AdjointControl:
     def _largest(self, vector: Tensor) -> Tensor:
         return vector[: self.count].view(self.shape).abs().amax(1)
 
-    def measure(self, step: Step) -> Callable[[Tensor], float]:
+    def measure(self, step: TimeStep) -> Callable[[Tensor], float]:
         entries = torch.maximum(step.before.abs(), step.after.abs())
         tol, limits = self._tolerances(step), torch.finfo(entries.dtype)
         allowed = [(tol * self._largest(entries).maximum(self.least))[:, None]]
@@ -75,7 +75,7 @@ class AdjointControl:
 
         return share
 
-    def _tolerances(self, step: Step) -> Tensor:
+    def _tolerances(self, step: TimeStep) -> Tensor:
         """At each kink of f the adjoint's rate jumps, and a batch has thousands.
 
         A step that is short beside the sample's own dynamics has no other error to speak of, and is allowed
@@ -86,7 +86,7 @@ class AdjointControl:
         calm &= abs(step.length) <= self.spacing
         return torch.full_like(pull, self.tol).masked_fill_(calm, max(self.tol, math.sqrt(self.tol) / 30))
 
-    def accept(self, step: Step) -> None:
+    def accept(self, step: TimeStep) -> None:
         pass
 
 

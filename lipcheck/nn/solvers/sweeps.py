@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lipcheck.nn.solvers.methods import Steps, iterate
-from lipcheck.nn.solvers.problems import Problem, Recurrence, lengths
+from lipcheck.nn.solvers.problems import Equation, Recurrence, lengths
 
 BLOCKS = 4
 NARROWEST_BLOCK = 64
@@ -12,7 +12,7 @@ COARSE_WORK = 2**24
 COARSE_ERROR = 2.0**-8
 
 
-def sweep(problem: Problem, z: Tensor) -> Steps:
+def sweep(problem: Equation, z: Tensor) -> Steps:
     """Block Gauss-Seidel: a sweep costs one plain step, and each block already sees those before it."""
     size = z.shape[1]
     if not isinstance(problem, Recurrence) or size < 2 * NARROWEST_BLOCK:

@@ -19,7 +19,7 @@ from lipcheck.options.settings import Settings
 from lipcheck.proof.cost import multiplications
 from lipcheck.remedies.surroundings import used_outside
 from lipcheck.remedies.targets import bound_of, proof_of, require_time_left
-from lipcheck.remedies.training.task import Task
+from lipcheck.remedies.training.task import TrainingTask
 from lipcheck.storage.drafts import Storage
 from lipcheck.training.bound import LogBound
 from lipcheck.training.fitting import Fitting, Stage
@@ -31,7 +31,7 @@ _SLOW_TO_TIGHTEN = 1e7
 """Multiplications in one run of the model."""
 
 
-class Run:
+class TrainingRun:
     """Holds the model that was stored last, and its proof."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Run:
         excess = log10 * math.log(10) - math.log(target)
         return min(excess, 0.0) if network.upper <= target else max(excess, 1e-12)
 
-    def meets(self, target: float, tolerance: float, task: Task | None) -> bool:
+    def meets(self, target: float, tolerance: float, task: TrainingTask | None) -> bool:
         """By `check --tight`. A slope above the target on the samples spares that."""
         if task and self.excess(target) > 0:
             self.slope = task.slope()
@@ -72,7 +72,7 @@ class Run:
         report = replace(self.measured.report, model=self.stored.source)
         self.measured = replace(self.measured, report=report)
 
-    def train(self, task: Task, target: float, steps: int | None) -> None:
+    def train(self, task: TrainingTask, target: float, steps: int | None) -> None:
         require_time_left()
         self._warn_of_slope(task, target)
         layout, seed = layout_for(self.model, self.graph, self.settings, self.place), self.settings.seed
@@ -104,7 +104,7 @@ class Run:
                 "Only the chosen part was trained and compared. Test the whole model before use."
             )
 
-    def _warn_of_slope(self, task: Task, target: float) -> None:
+    def _warn_of_slope(self, task: TrainingTask, target: float) -> None:
         self.slope = task.slope() if self.slope is None else self.slope
         if self.slope > target:
             cost = (

@@ -15,8 +15,7 @@ from lipcheck.errors import LipcheckError, ModelError, RewriteError, SettingErro
 from lipcheck.formats.model import Model
 from lipcheck.graph import Graph, run_flat, split_inputs
 from lipcheck.measurement.certifier import share_proved_globally
-from lipcheck.measurement.problem import input_units, known_graph, problem_of
-from lipcheck.options.arrays import one_for_each
+from lipcheck.measurement.problem import input_units, known_graph, output_units, problem_of
 from lipcheck.options.samples import Samples, require_classes
 from lipcheck.options.settings import Settings
 from lipcheck.proof.paths import L2, LINF
@@ -42,9 +41,9 @@ _WATCHED, _RUN_WHOLE = 1000, 64
 
 def task_for(
     model: Model, settings: Settings, *, data: Any, holdout: Any, keep: Keep | None, radius: float | None
-) -> Task:
+) -> TrainingTask:
     training, held_out = rows_for(model, settings, data, holdout)
-    return Task(
+    return TrainingTask(
         model, settings, training, held_out, data is not None, data is None and holdout is None, keep, radius
     )
 
@@ -59,7 +58,7 @@ def rows_for(model: Model, settings: Settings, data: Any, holdout: Any) -> tuple
 
 
 @dataclass(eq=False)
-class Task:
+class TrainingTask:
     model: Model
     settings: Settings
     training: Samples
@@ -182,17 +181,8 @@ class Task:
                 self.scores_graph, self.points, self._scores, labels, target * shared * distance
             )
         outputs = self._run(self.graph, self.points)
-        units = 1.0 if settings.output_scale is None else self._output_units().to(outputs)
+        units = 1.0 if settings.output_scale is None else output_units(self.graph, settings).to(outputs)
         return keep_outputs(self.graph, self.points, self._with_targets(outputs), units)
-
-    def _output_units(self) -> Tensor:
-        assert self.settings.output_scale is not None
-        parts = zip(
-            one_for_each(self.settings.output_scale, self.graph.outputs, "--output-scale"),
-            self.graph.outputs,
-            strict=True,
-        )
-        return torch.cat([scale.expand(value.shape).flatten() for scale, value in parts])
 
     def _with_targets(self, outputs: Tensor) -> Tensor:
         if (y := self.training.y) is None or self.labels is not None:

@@ -1,1 +1,1 @@
-"""One writer for each format. Each takes any `Document`, and escapes every string in it."""
+"""One writer for each format. Each takes any `ReportPage`, and escapes every string in it."""

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from lipcheck.render.document import COMMAND, Bar, Commands, Document, Heat, Paragraph, Table, printable
+from lipcheck.render.document import COMMAND, Bar, Commands, Heat, Paragraph, ReportPage, Table, printable
 from lipcheck.render.formats.plot import Plot
 
 
-def write(documents: Sequence[Document]) -> str:
+def write(documents: Sequence[ReportPage]) -> str:
     environment = Environment(
         loader=PackageLoader("lipcheck.render.formats", "."),
         autoescape=True,

@@ -5,10 +5,10 @@ from itertools import chain, count
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from lipcheck.render.document import Case, Document, Paragraph, printable
+from lipcheck.render.document import Case, Paragraph, ReportPage, printable
 
 
-def write(documents: Sequence[Document]) -> str:
+def write(documents: Sequence[ReportPage]) -> str:
     suites = [(document, document.cases or [_only_case(document)]) for document in documents]
     root = Element("testsuites", _counts([case for _, cases in suites for case in cases]), name="lipcheck")
     for (document, cases), title in zip(suites, _distinct(each.title for each in documents), strict=True):
@@ -33,7 +33,7 @@ def _distinct(names: Iterable[str]) -> Iterator[str]:
         yield free
 
 
-def _only_case(document: Document) -> Case:
+def _only_case(document: ReportPage) -> Case:
     sentences = [block.text for block in document.summary if isinstance(block, Paragraph)]
     return Case(document.title, " ".join(sentences))
 

@@ -10,9 +10,9 @@ from lipcheck.render.document import (
     Block,
     Cell,
     Commands,
-    Document,
     Heat,
     Paragraph,
+    ReportPage,
     Table,
     printable,
 )
@@ -27,11 +27,11 @@ _MARKUP = re.compile(
 _LIST_MARKER = re.compile(r"^(\d+(?=[.)])|(?=[-+=]))")
 
 
-def write(documents: Sequence[Document]) -> str:
+def write(documents: Sequence[ReportPage]) -> str:
     return "\n\n".join(part for document in documents for part in _parts(document) if part) + "\n"
 
 
-def _parts(document: Document) -> Iterator[str]:
+def _parts(document: ReportPage) -> Iterator[str]:
     yield f"## {_escape(document.title)}"
     yield from map(_block, document.opening)
     yield from (f"> {_sentence(notice)}" for notice in document.notices)

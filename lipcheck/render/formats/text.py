@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from lipcheck.render.document import Bar, Cell, Commands, Document, Heat, Paragraph, Table, printable
+from lipcheck.render.document import Bar, Cell, Commands, Heat, Paragraph, ReportPage, Table, printable
 from lipcheck.render.facts import INPUT
 
 _STYLES = {"plain": "", "good": "bold green", "bad": "bold red", "warning": "bold yellow", "faint": "dim"}
@@ -20,7 +20,7 @@ _NARROWEST = 72
 _NARROWEST_NAME = 16
 
 
-def write(documents: Sequence[Document], screen: TextIO | None) -> str:
+def write(documents: Sequence[ReportPage], screen: TextIO | None) -> str:
     console = Console(file=screen) if screen else Console(file=StringIO(), width=80, color_system=None)
     # Rich cuts what does not fit, and half a figure is a wrong figure.
     console.width = max(console.width, _NARROWEST)
@@ -30,7 +30,7 @@ def write(documents: Sequence[Document], screen: TextIO | None) -> str:
     return "\n".join(line.rstrip() for line in capture.get().split("\n")).rstrip() + "\n"
 
 
-def _print_document(console: Console, document: Document) -> None:
+def _print_document(console: Console, document: ReportPage) -> None:
     console.print(Text(printable(document.title), "bold"), soft_wrap=True)
     if shapes := [value for name, value in document.facts if name == INPUT]:
         console.print(Text(printable(f"{INPUT} {', '.join(shapes)}"), _STYLES["faint"]))

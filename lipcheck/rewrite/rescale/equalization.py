@@ -10,7 +10,7 @@ import numpy as np
 
 from lipcheck.errors import RewriteError
 from lipcheck.graph import Graph, Node, leading_to
-from lipcheck.rewrite.rescale.equations import Form
+from lipcheck.rewrite.rescale.equations import LinearForm
 from lipcheck.rewrite.rescale.homogeneity import (
     ScaleConstraints,
     obstacle_to_scaling,
@@ -25,7 +25,7 @@ _WITH_WEIGHTS = ("linear", "recurrent", "implicit")
 
 
 @dataclass(frozen=True)
-class Plan:
+class ScalePlan:
     factors: Mapping[str, float]
     alpha: float
 
@@ -100,13 +100,13 @@ class Equalization:
             if (place := self._places.get(source)) is not None:
                 self._log_norms[place] = max(self._log_norms[place], log_norms[node])
 
-    def _row(self, form: Form) -> np.ndarray:
+    def _row(self, form: LinearForm) -> np.ndarray:
         row = np.zeros(len(self._places))
         for name, coefficient in self._equations.reduced(form).items():
             row[self._places[name]] = coefficient
         return row
 
-    def plan(self, log_alpha: float, log_ceiling: float, *, powers_of_two: bool) -> Plan:
+    def plan(self, log_alpha: float, log_ceiling: float, *, powers_of_two: bool) -> ScalePlan:
         """Alpha comes out lower than asked if the layers' ceiling, or `powers_of_two`, needs that."""
         most = log_ceiling - self._log_norms
         logs = np.minimum(self._even + log_alpha * self._per_alpha, most)
@@ -115,7 +115,7 @@ class Equalization:
         sources = (name for name in self._equations.ages if isinstance(name, str))
         factors = {source: _factor(f"'{source}'", self._row({source: 1.0}) @ logs) for source in sources}
         alpha = _factor("The output", self._alpha @ logs)
-        return Plan({source: factor for source, factor in factors.items() if factor != 1}, alpha)
+        return ScalePlan({source: factor for source, factor in factors.items() if factor != 1}, alpha)
 
     def _whole(self, wanted: np.ndarray, most: np.ndarray, budget: float) -> np.ndarray:
         """Round the way that lowers alpha, then undo that for the largest remainders while alpha has room."""

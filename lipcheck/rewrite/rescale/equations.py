@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
-Form = Mapping[Hashable, float]
+LinearForm = Mapping[Hashable, float]
 """A sum of unknowns, each with its coefficient. The empty sum is the logarithm of 1."""
 
 _NEGLIGIBLE = 1e-9
 
 
-def combine(*terms: tuple[float, Form]) -> Form:
+def combine(*terms: tuple[float, LinearForm]) -> LinearForm:
     total: dict[Hashable, float] = defaultdict(float)
     for weight, form in terms:
         for unknown, coefficient in form.items():
@@ -22,10 +22,10 @@ class Equations:
 
     def __init__(self) -> None:
         self.ages: dict[Hashable, int] = {}
-        self.solved: dict[Hashable, Form] = {}
+        self.solved: dict[Hashable, LinearForm] = {}
         self._users: dict[Hashable, set[Hashable]] = defaultdict(set)
 
-    def unknown(self, name: Hashable) -> Form:
+    def unknown(self, name: Hashable) -> LinearForm:
         self.ages.setdefault(name, len(self.ages))
         return {name: 1.0}
 
@@ -33,11 +33,11 @@ class Equations:
     def free(self) -> list[Hashable]:
         return [name for name in self.ages if name not in self.solved]
 
-    def reduced(self, form: Form) -> Form:
+    def reduced(self, form: LinearForm) -> LinearForm:
         """The same sum in free unknowns only."""
         return combine(*((weight, self.solved.get(name, {name: 1.0})) for name, weight in form.items()))
 
-    def equate(self, left: Form, right: Form) -> None:
+    def equate(self, left: LinearForm, right: LinearForm) -> None:
         if left is right or not (difference := self.reduced(combine((1, left), (-1, right)))):
             return
         pivot = max(difference, key=self.ages.__getitem__)

@@ -29,7 +29,7 @@ from lipcheck.ops import (
 )
 from lipcheck.ops.assembly import constants_of
 from lipcheck.ops.implicit import MonotoneEquilibrium
-from lipcheck.rewrite.rescale.equations import Equations, Form, combine
+from lipcheck.rewrite.rescale.equations import Equations, LinearForm, combine
 
 _HOMOGENEOUS = (Copying, Add, Extremum, Resample, Sum, MaxPool, Sort, Length)
 _SQUASHING = {"softmax", "log_softmax", "sigmoid", "log_sigmoid", "tanh"}
@@ -110,7 +110,7 @@ class ScaleConstraints:
         self.equations, self._scales = Equations(), scales
         self.layers: dict[Node, str] = {}
         """The nodes that may take a factor, with the stored tensor that takes it."""
-        self._forms: dict[Value, Form] = {value: {} for value in graph.inputs}
+        self._forms: dict[Value, LinearForm] = {value: {} for value in graph.inputs}
         for node in graph.nodes:
             self._forms[node.output] = self._pass(node, [self._forms[value] for value in node.inputs])
         for value in fixed:
@@ -121,7 +121,7 @@ class ScaleConstraints:
             self.equations.equate(self.equations.unknown(source), {})
         self.alpha = self.equations.reduced(self._shared([self._forms[value] for value in ends]))
 
-    def _pass(self, node: Node, inputs: list[Form]) -> Form:
+    def _pass(self, node: Node, inputs: list[LinearForm]) -> LinearForm:
         op = node.op
         if weight := weight_of(op):
             return self._follow(op.bias, self._scaled(node, weight, inputs[0]))  # type: ignore[attr-defined]
@@ -142,10 +142,10 @@ class ScaleConstraints:
         self._freeze(op)
         return self._shared([{}, *inputs])
 
-    def _factor(self, const: Const) -> Form:
+    def _factor(self, const: Const) -> LinearForm:
         return self.equations.unknown(const.source) if const.source else {}
 
-    def _scaled(self, node: Node, const: Const | None, form: Form) -> Form:
+    def _scaled(self, node: Node, const: Const | None, form: LinearForm) -> LinearForm:
         if const is None or const.source is None:
             return form
         if self._scales or weight_of(node.op):
@@ -154,13 +154,13 @@ class ScaleConstraints:
             self.equations.equate(self._factor(const), {})
         return self.equations.reduced(combine((1, form), (1, self._factor(const))))
 
-    def _follow(self, const: Const | None, form: Form) -> Form:
+    def _follow(self, const: Const | None, form: LinearForm) -> LinearForm:
         """A constant that is added to a value takes its factor, unless it holds only zeros and infinities."""
         if const and not ((const.tensor == 0) | const.tensor.isinf()).all():
             self.equations.equate(self._factor(const), form)
         return form
 
-    def _shared(self, forms: Sequence[Form]) -> Form:
+    def _shared(self, forms: Sequence[LinearForm]) -> LinearForm:
         for form in forms[1:]:
             self.equations.equate(form, forms[0])
         return forms[0]

@@ -13,14 +13,14 @@ from lipcheck.ops import Affine
 from lipcheck.ops.assembly import constants_of
 from lipcheck.ops.inner import inner_layers
 from lipcheck.report import Report
-from lipcheck.rewrite.rescale.trial import Goal, Outcome, Trial
+from lipcheck.rewrite.rescale.trial import Goal, Rescaled, Trial
 
 _VISIBLE_CHANGE = 1e-3
 _LIFTS_ALLOWED = 2
 _MOST_ALLOWANCE = 0.01
 
 
-def rescale_layers(original: Trial, goal: Goal, chosen: Collection[str]) -> Outcome:
+def rescale_layers(original: Trial, goal: Goal, chosen: Collection[str]) -> Rescaled:
     """`chosen` names layers of kind `linear`. A shared tensor takes the least of their factors."""
     sources = sources_of(original.model)
     _require_bounds(original.report, chosen)
@@ -38,7 +38,7 @@ def rescale_layers(original: Trial, goal: Goal, chosen: Collection[str]) -> Outc
         if not pending:
             break
         lift = margin + math.log(max(pending.values()) / goal.target)
-    return Outcome(trial, notices=(*_tied(original, trial, chosen), *_on_padding(trial.report, chosen)))
+    return Rescaled(trial, notices=(*_tied(original, trial, chosen), *_on_padding(trial.report, chosen)))
 
 
 def _on_padding(report: Report, chosen: Collection[str]) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from lipcheck.errors import RewriteError
 from lipcheck.report import Report, missing_flag
 from lipcheck.rewrite.rescale.layerwise import sources_of, with_factors
-from lipcheck.rewrite.rescale.trial import Goal, Outcome, Trial
+from lipcheck.rewrite.rescale.trial import Goal, Rescaled, Trial
 
 _LN10 = math.log(10)
 
@@ -17,7 +17,7 @@ def meets_product(report: Report, target: float) -> bool:
     return report.network.product is not None and report.network.product <= target
 
 
-def rescale_product(original: Trial, goal: Goal) -> Outcome:
+def rescale_product(original: Trial, goal: Goal) -> Rescaled:
     """Each layer's output takes its factor, bias included, which changes the function."""
     layers = [layer for layer in original.report.layers if layer.kind == "linear"]
     if unknown := [layer.name for layer in layers if layer.upper is None or layer.upper == math.inf]:
@@ -26,7 +26,7 @@ def rescale_product(original: Trial, goal: Goal) -> Outcome:
             f"{missing_flag(original.report)}, or choose layers with --per-layer and --layer."
         )
     if not all(layer.upper for layer in layers):
-        return Outcome(goal.attempt({}), 1.0)
+        return Rescaled(goal.attempt({}), 1.0)
     logs = {layer.name: math.log(layer.upper or 0.0) for layer in layers}
     sources, room = sources_of(original.model), math.log(goal.target) - sum(logs.values())
     for margin in goal.margins():
@@ -34,7 +34,7 @@ def rescale_product(original: Trial, goal: Goal) -> Outcome:
         if meets_product(trial.report, goal.target):
             break
         room -= margin + (trial.report.network.log10_product or 0.0) * _LN10 - math.log(goal.target)
-    return Outcome(trial)
+    return Rescaled(trial)
 
 
 def _shares(logs: Mapping[str, float], room: float) -> dict[str, float]:

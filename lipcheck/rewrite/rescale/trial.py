@@ -60,7 +60,7 @@ class Goal:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Rescaled:
     """The last trial, which meets the goal. `alpha` is None where the function is no multiple."""
 
     trial: Trial

@@ -11,7 +11,7 @@ from lipcheck.graph import Const, Graph
 from lipcheck.ops.assembly import constants_of
 from lipcheck.report import Report, require_bound
 from lipcheck.rewrite.rescale.equalization import Equalization, constraints_for
-from lipcheck.rewrite.rescale.trial import Goal, Outcome, Trial
+from lipcheck.rewrite.rescale.trial import Goal, Rescaled, Trial
 
 _LN10 = math.log(10)
 _COARSE_ROUNDING = 1e-5
@@ -26,7 +26,7 @@ _SHORTFALL = 0.01
 
 def rescale_network(
     original: Trial, goal: Goal, *, plain_units: bool, free: tuple[Graph, Graph] | None = None
-) -> Outcome:
+) -> Rescaled:
     """A target of 1 in plain units also holds each layer of a chain at 1, unless it is exact or tight.
 
     `free` is the whole graph and its part without --fix, which show the layers that only held inputs feed.
@@ -36,7 +36,7 @@ def rescale_network(
     _require_bound(before)
     room, tight = math.log(goal.target) - _log_upper(before), before.options["tight"]
     if room == math.inf:
-        return Outcome(goal.attempt({}), 1.0)
+        return Rescaled(goal.attempt({}), 1.0)
     equalization = _equalization(whole, part, before)
     holds_layers = goal.target == 1 and plain_units and equalization.is_chain and not (tight or goal.exact)
     margin = _BRANCHING_MARGIN if before.options["gap"] else _TIGHT_MARGIN if tight else 0.0
@@ -45,7 +45,7 @@ def rescale_network(
 
 def _search(
     original: Trial, goal: Goal, equalization: Equalization, room: float, ceiling: float, least_margin: float
-) -> Outcome:
+) -> Rescaled:
     """The bound is not quite proportional to alpha, so each trial corrects the last one's `room`."""
     most = math.inf if goal.exact else 0.0
     powers_of_two, may_rise = False, True
@@ -64,7 +64,7 @@ def _search(
             room, may_rise = plan.log_alpha + gap, False
         else:
             break
-    outcome = Outcome(trial, plan.alpha)
+    outcome = Rescaled(trial, plan.alpha)
     if powers_of_two:
         reason = "every factor is a power of two, as any other would round these 16-bit weights"
     elif plan.log_alpha < asked - _SHORTFALL:

@@ -14,7 +14,7 @@ from torch import nn
 from lipcheck.errors import LipcheckError, ModelError, TrustError
 from lipcheck.formats.checkpoint.pickles.allowed import Skipped, SkippedQueue, is_built_in, meaning_of
 from lipcheck.formats.checkpoint.pickles.scan import PastLimit, Scan, scan
-from lipcheck.formats.checkpoint.pickles.vet import Smuggled, vet
+from lipcheck.formats.checkpoint.pickles.vet import UnsafePickle, vet
 from lipcheck.formats.checkpoint.store import some
 from lipcheck.formats.checkpoint.user_code import running_user_code
 from lipcheck.formats.detect import Format, damaged, require_modest
@@ -91,7 +91,7 @@ def _load_restricted(stream: IO[bytes], path: Path, kind: Format, found: Scan, b
         with torch.serialization.safe_globals(list(allowed)), warnings.catch_warnings(action="ignore"):
             payload = torch.load(stream, map_location=on_cpu, weights_only=True, encoding="latin1")
         vet(payload)
-    except Smuggled as error:
+    except UnsafePickle as error:
         raise needs_trust(path, str(error)) from error
     except pickle.UnpicklingError as error:
         raise needs_trust(path, "is damaged or holds data that torch's safe loader refuses") from error

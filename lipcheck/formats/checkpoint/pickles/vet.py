@@ -16,12 +16,12 @@ from lipcheck.ops.assembly import MOST_NODES
 MOST_UNSTORED_ENTRIES = 2**24
 
 
-class Smuggled(Exception):
+class UnsafePickle(Exception):
     """The message completes "The file ..."."""
 
 
 def vet(payload: Any) -> None:
-    """Raises Smuggled or PastLimit."""
+    """Raises UnsafePickle or PastLimit."""
     seen: set[tuple[int, bool]] = set()
     pending, modules = [(payload, 0, False)], []
     while pending:
@@ -58,7 +58,7 @@ def _check(item: Any, in_module: bool) -> None:
     owner = type(item).__name__
     for name, value in _attributes(item).items():
         if callable(getattr(type(item), name, None)) or (name == "_compiled_call_impl" and value):
-            raise Smuggled(f"replaces the method {name} of a {owner}")
+            raise UnsafePickle(f"replaces the method {name} of a {owner}")
         if name.endswith("_hooks") and isinstance(item, nn.Module):
             _require_weight_hooks(value.values(), owner)
         elif name == "hook" and isinstance(item, WEIGHT_HOOKS):
@@ -66,7 +66,7 @@ def _check(item: Any, in_module: bool) -> None:
     if isinstance(item, Tensor):
         _check_tensor(item)
     elif in_module and callable(item) and not _belongs_in_module(item):
-        raise Smuggled(f"keeps the callable {getattr(item, '__name__', owner)} inside a module")
+        raise UnsafePickle(f"keeps the callable {getattr(item, '__name__', owner)} inside a module")
 
 
 def _belongs_in_module(item: Any) -> bool:
@@ -78,12 +78,12 @@ def _belongs_in_module(item: Any) -> bool:
 def _require_weight_hooks(hooks: Iterable[Any], owner: str) -> None:
     for hook in hooks:
         if type(hook) not in WEIGHT_HOOKS:
-            raise Smuggled(f"has {getattr(hook, '__name__', type(hook).__name__)} as a hook of a {owner}")
+            raise UnsafePickle(f"has {getattr(hook, '__name__', type(hook).__name__)} as a hook of a {owner}")
 
 
 def _check_tensor(tensor: Tensor) -> None:
     if tensor._backward_hooks:
-        raise Smuggled("has a hook on a tensor")
+        raise UnsafePickle("has a hook on a tensor")
     stored = tensor.untyped_storage().nbytes() if tensor.layout == torch.strided else 0
     if tensor.numel() > max(stored // tensor.element_size(), MOST_UNSTORED_ENTRIES):
         raise PastLimit(f"declares a tensor of shape {tuple(tensor.shape)} without storing its entries")

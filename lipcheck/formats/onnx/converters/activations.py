@@ -9,7 +9,7 @@ import torch
 
 from lipcheck.errors import ModelError
 from lipcheck.formats.onnx.converters.arithmetic import require_no_wrapping
-from lipcheck.formats.onnx.step import Step, converts
+from lipcheck.formats.onnx.step import OnnxNode, converts
 from lipcheck.graph import Const, Value
 from lipcheck.ops import Curve, LogSoftmax, Operand, Softmax
 from lipcheck.ops import activations as curves
@@ -24,7 +24,7 @@ _FIXED = {
     "Sqrt": curves.power(0.5), "Tan": curves.TAN, "Tanh": curves.TANH,
 }  # fmt: skip
 _GELUS = {"none": curves.GELU, "tanh": curves.GELU_TANH}
-_WITH_ATTRIBUTES: dict[str, Callable[[Step], Curve]] = {
+_WITH_ATTRIBUTES: dict[str, Callable[[OnnxNode], Curve]] = {
     "Celu": lambda step: curves.celu(step.attr("alpha")),
     "Elu": lambda step: curves.elu(step.attr("alpha")),
     "Gelu": lambda step: _GELUS[step.choice("approximate", _GELUS)],
@@ -35,7 +35,7 @@ _WITH_ATTRIBUTES: dict[str, Callable[[Step], Curve]] = {
 
 
 @converts(*_FIXED, *_WITH_ATTRIBUTES)
-def activation(step: Step) -> Operand:
+def activation(step: OnnxNode) -> Operand:
     if not all(math.isfinite(attribute.f) for attribute in step.node.attribute):
         raise ValueError("an attribute is not finite")
     if step.op == "Abs":
@@ -44,17 +44,17 @@ def activation(step: Step) -> Operand:
 
 
 @converts("Expm1")
-def expm1(step: Step) -> Operand:
+def expm1(step: OnnxNode) -> Operand:
     return step.b.activation(curves.smooth("expm1", torch.expm1, torch.exp, span=(-1.0, math.inf)), step[0])
 
 
 @converts("Log1p")
-def log1p(step: Step) -> Operand:
+def log1p(step: OnnxNode) -> Operand:
     return step.b.activation(curves.LOG, step.b.add(step[0], number(1.0)))
 
 
 @converts("Swish")
-def swish(step: Step) -> Operand:
+def swish(step: OnnxNode) -> Operand:
     """x sigmoid(a x) is x / 2 at a = 0, and the mirror image of a SiLU for a < 0."""
     x, alpha, b = step[0], step.attr("alpha"), step.b
     if alpha == 0:
@@ -64,7 +64,7 @@ def swish(step: Step) -> Operand:
 
 
 @converts("Clip")
-def clip(step: Step) -> Operand:
+def clip(step: OnnxNode) -> Operand:
     x = step[0]
     if any(isinstance(step.get(place), Value) for place in (1, 2)):
         for label, limit in (("max", step.get(1)), ("min", step.get(2))):
@@ -75,7 +75,7 @@ def clip(step: Step) -> Operand:
 
 
 @converts("PRelu")
-def prelu(step: Step) -> Operand:
+def prelu(step: OnnxNode) -> Operand:
     x, slope, b = step[0], step[1], step.b
     if step.version < 7 and len(slope.shape) == 1:
         slope = b.reshape(slope, (-1, *[1] * (step.rank - 2)))
@@ -89,7 +89,7 @@ def prelu(step: Step) -> Operand:
 
 
 @converts("Shrink")
-def shrink(step: Step) -> Operand:
+def shrink(step: OnnxNode) -> Operand:
     width, bias = step.attr("lambd"), step.attr("bias")
     if width == bias >= 0:
         return step.b.activation(curves.soft_shrink(width), step[0])
@@ -97,17 +97,17 @@ def shrink(step: Step) -> Operand:
 
 
 @converts("ThresholdedRelu")
-def thresholded_relu(step: Step) -> Operand:
+def thresholded_relu(step: OnnxNode) -> Operand:
     alpha = step.attr("alpha")
     return step.jump(lambda x: x * (x > alpha), step[0]) if alpha else step.b.activation(curves.RELU, step[0])
 
 
-def softmax_axes(step: Step) -> tuple[int, ...]:
+def softmax_axes(step: OnnxNode) -> tuple[int, ...]:
     """Before opset 13, everything from the axis on is one vector."""
     axis = step.axis()
     return (axis,) if step.version >= 13 else tuple(range(axis, step.rank))
 
 
 @converts("Softmax", "LogSoftmax")
-def softmax(step: Step) -> Operand:
+def softmax(step: OnnxNode) -> Operand:
     return step.b.apply((Softmax if step.op == "Softmax" else LogSoftmax)(softmax_axes(step)), step[0])

@@ -7,7 +7,7 @@ from functools import partial, reduce
 
 import torch
 
-from lipcheck.formats.onnx.step import NoRule, Step, converts
+from lipcheck.formats.onnx.step import NoRule, OnnxNode, converts
 from lipcheck.formats.onnx.tensors import integer_range, is_integer
 from lipcheck.graph import Const, Value
 from lipcheck.ops import Affine, Operand, activations
@@ -23,7 +23,7 @@ _ON_INTEGERS: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-def pair(step: Step) -> tuple[Operand, Operand]:
+def pair(step: OnnxNode) -> tuple[Operand, Operand]:
     """Before opset 7, `axis` says where the second operand's axes start."""
     a, b = step[0], step[1]
     if "axis" in step.given and step.flag("broadcast"):
@@ -31,13 +31,13 @@ def pair(step: Step) -> tuple[Operand, Operand]:
     return a, b
 
 
-def require_no_wrapping(step: Step) -> None:
+def require_no_wrapping(step: OnnxNode) -> None:
     dtype = step.entry(0).dtype
     if is_integer(dtype) and integer_range(dtype)[0] > -(2**31):
         raise NoRule("arithmetic on short or unsigned integers wraps around", "unbounded")
 
 
-def _combine(step: Step, a: Operand, b: Operand) -> Operand:
+def _combine(step: OnnxNode, a: Operand, b: Operand) -> Operand:
     whole = is_integer(step.entry(0).dtype)
     step.require_room_to_broadcast(a, b)
     if step.op not in ("Max", "Min"):
@@ -52,24 +52,24 @@ def _combine(step: Step, a: Operand, b: Operand) -> Operand:
 
 
 @converts("Add", "Sub", "Mul", "Div")
-def binary(step: Step) -> Operand:
+def binary(step: OnnxNode) -> Operand:
     return _combine(step, *pair(step))
 
 
 @converts("Sum", "Max", "Min", "Mean")
-def variadic(step: Step) -> Operand:
+def variadic(step: OnnxNode) -> Operand:
     total = reduce(partial(_combine, step), step.operands)
     return step.b.div(total, number(len(step.entries))) if step.op == "Mean" else total
 
 
 @converts("Neg")
-def neg(step: Step) -> Operand:
+def neg(step: OnnxNode) -> Operand:
     require_no_wrapping(step)
     return step.b.neg(step[0])
 
 
 @converts("Pow")
-def power(step: Step) -> Operand:
+def power(step: OnnxNode) -> Operand:
     base, exponent = pair(step)
     if isinstance(base, Const) and isinstance(exponent, Const):
         step.require_room_to_broadcast(base, exponent)
@@ -88,7 +88,7 @@ def power(step: Step) -> Operand:
 
 
 @converts("Where")
-def where(step: Step) -> Operand:
+def where(step: OnnxNode) -> Operand:
     condition, yes, no = step.operands
     if isinstance(condition, Value):
         step.require_room_to_broadcast(condition, yes, no)

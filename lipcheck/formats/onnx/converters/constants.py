@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from onnx import TensorProto
 
-from lipcheck.formats.onnx.step import Entry, NoRule, Step, converts
+from lipcheck.formats.onnx.step import Entry, NoRule, OnnxNode, converts
 from lipcheck.formats.onnx.tensors import (
     REALS,
     decode,
@@ -30,7 +30,7 @@ def stored_entry(b: Builder, tensor: TensorProto, name: str) -> Entry:
 
 
 @converts("Constant")
-def constant(step: Step) -> Entry:
+def constant(step: OnnxNode) -> Entry:
     (kind,) = step.given
     value, name = step.attr(kind), step.node.output[0]
     if kind == "value":
@@ -45,7 +45,7 @@ def constant(step: Step) -> Entry:
 
 
 @converts("ConstantOfShape")
-def constant_of_shape(step: Step) -> Entry:
+def constant_of_shape(step: OnnxNode) -> Entry:
     shape, value = step.required(0), step.attr("value")
     step.require_room(shape)
     fill = decode(value).reshape(()) if value else torch.zeros(())
@@ -55,7 +55,7 @@ def constant_of_shape(step: Step) -> Entry:
 
 
 @converts("Range")
-def range_(step: Step) -> Const:
+def range_(step: OnnxNode) -> Const:
     (start,), (limit,), (delta,) = (step.required(place) for place in range(3))
     dtype = step.tensor(0).dtype
     # Runtimes divide in the inputs' own type, and the count can hang on that rounding.
@@ -72,7 +72,7 @@ def range_(step: Step) -> Const:
 
 
 @converts("EyeLike")
-def eye_like(step: Step) -> Entry:
+def eye_like(step: OnnxNode) -> Entry:
     rows, columns = step[0].shape
     step.require_room(step[0].shape)
     eye = torch.arange(rows)[:, None] + step.attr("k") == torch.arange(columns)
@@ -80,17 +80,17 @@ def eye_like(step: Step) -> Entry:
 
 
 @converts("Shape")
-def shape(step: Step) -> Const:
+def shape(step: OnnxNode) -> Const:
     return Const(torch.tensor(step[0].shape[step.attr("start") : step.attr("end")], dtype=torch.int64))
 
 
 @converts("Size")
-def size(step: Step) -> Const:
+def size(step: OnnxNode) -> Const:
     return Const(torch.tensor(math.prod(step[0].shape)))
 
 
 @converts("Identity")
-def identity(step: Step) -> Entry:
+def identity(step: OnnxNode) -> Entry:
     entry = step.entry(0)
     # The writer can give the copy of an initializer a factor of its own.
     if isinstance(entry.held, Const) and entry.held.source == step.node.input[0] and entry.origin == "weight":
@@ -99,7 +99,7 @@ def identity(step: Step) -> Entry:
 
 
 @converts("Dropout")
-def dropout(step: Step) -> tuple[Operand, Entry]:
+def dropout(step: OnnxNode) -> tuple[Operand, Entry]:
     training = not step.attr("is_test", 1) or any(step.numbers(2) or ())
     if training and (step.numbers(1, "ratio") or [0.5])[0]:
         raise NoRule("in training mode it draws random numbers; export the model in eval mode")
@@ -107,7 +107,7 @@ def dropout(step: Step) -> tuple[Operand, Entry]:
 
 
 @converts("Cast", "CastLike")
-def cast(step: Step) -> Operand:
+def cast(step: OnnxNode) -> Operand:
     """In real arithmetic a cast between real types does nothing. A constant is rounded, as runtimes do."""
     x, source, target = step[0], step.entry(0).dtype, step.output_type()
     if target in REALS:

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from lipcheck.formats.onnx.converters.reductions import reduced_axes
-from lipcheck.formats.onnx.step import Entry, Step, converts
+from lipcheck.formats.onnx.step import Entry, OnnxNode, converts
 from lipcheck.graph import Const, Value
 from lipcheck.ops import Builder, Operand
 from lipcheck.ops.builder import number
@@ -79,7 +79,7 @@ def _sum_of_products(b: Builder, x: Operand, y: Operand, axes: Sequence[int]) ->
     return _arranged(b, _contracted(b, left, right, wanted), wanted)
 
 
-def as_dense(step: Step, products: Mapping[Entry, tuple[Value, Const]]) -> Operand | None:
+def as_dense(step: OnnxNode, products: Mapping[Entry, tuple[Value, Const]]) -> Operand | None:
     """A sum over the product of an activation and a stored matrix, along an axis that both have."""
     factors = products.get(step.entry(0)) if step.schema and step.op in ("ReduceSum", "ReduceMean") else None
     if not factors or any(entry and entry.values for entry in step.entries[1:]):
@@ -97,7 +97,7 @@ def as_dense(step: Step, products: Mapping[Entry, tuple[Value, Const]]) -> Opera
 
 
 @converts("Einsum", layer=True)
-def einsum(step: Step) -> Operand:
+def einsum(step: OnnxNode) -> Operand:
     inputs, arrow, output = step.attr("equation").replace(" ", "").partition("->")
     terms = [
         (x, _letters(text, len(x.shape))) for x, text in zip(step.operands, inputs.split(","), strict=True)

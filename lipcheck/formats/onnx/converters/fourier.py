@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from lipcheck.formats.onnx.step import NoRule, Step, converts
+from lipcheck.formats.onnx.step import NoRule, OnnxNode, converts
 from lipcheck.ops import Operand
 from lipcheck.ops.fourier import Fourier
 
 
 @converts("DFT")
-def transform(step: Step) -> Operand:
+def transform(step: OnnxNode) -> Operand:
     x, b, inverse, half = step[0], step.b, step.flag("inverse"), step.flag("onesided")
     (given,) = step.numbers(2, "axis") or [1 if step.version < 20 else -2]
     axis, is_real = step.axis(given), x.shape[-1] == 1

@@ -9,13 +9,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lipcheck.formats.onnx.step import NoRule, Step, converts
+from lipcheck.formats.onnx.step import NoRule, OnnxNode, converts
 from lipcheck.graph import Const, Shape
 from lipcheck.ops import MaxPool, Operand, Resample, Taps
 
 
 @converts("Slice")
-def slice_(step: Step) -> Operand:
+def slice_(step: OnnxNode) -> Operand:
     x, starts, ends = step[0], step.required(1, "starts"), step.required(2, "ends")
     axes, strides = step.numbers(3, "axes") or range(len(starts)), step.numbers(4) or [1] * len(starts)
     cuts, flipped = [slice(None)] * step.rank, []
@@ -59,7 +59,7 @@ def _tuples(batch_axes: int, x: Tensor, index: Tensor) -> Tensor:
     return x[tuple(place[None] for place in (*batches, *index.long().unbind(-1)))][0]
 
 
-def _picker(step: Step) -> tuple[Callable[[Tensor, Tensor], Tensor], Shape]:
+def _picker(step: OnnxNode) -> tuple[Callable[[Tensor, Tensor], Tensor], Shape]:
     """The function that reads the indexed entries, and the shape of its result."""
     shape, index = step[0].shape, step[1].shape
     if step.op.endswith("ND"):
@@ -72,7 +72,7 @@ def _picker(step: Step) -> tuple[Callable[[Tensor, Tensor], Tensor], Shape]:
 
 
 @converts("Gather", "GatherElements", "GatherND")
-def gather(step: Step) -> Operand:
+def gather(step: OnnxNode) -> Operand:
     x, index = step[0], step[1]
     pick, shape = _picker(step)
     step.require_room(shape)
@@ -84,7 +84,7 @@ def gather(step: Step) -> Operand:
 
 
 @converts("Scatter", "ScatterElements", "ScatterND")
-def scatter(step: Step) -> Operand:
+def scatter(step: OnnxNode) -> Operand:
     """Lays the data and the updates end to end. Each output then copies one entry, or combines a few."""
     data, index, updates, b = step[0], step[1], step[2], step.b
     if not isinstance(index, Const):
@@ -110,7 +110,7 @@ def scatter(step: Step) -> Operand:
     return b.reshape(result, data.shape)
 
 
-def _contributions(step: Step, targets: Tensor, size: int) -> Taps:
+def _contributions(step: OnnxNode, targets: Tensor, size: int) -> Taps:
     """For each output, its own entry of the data and every update that lands on it."""
     landing, order = torch.cat([torch.arange(size), targets]).sort(stable=True)
     counts = landing.bincount()
@@ -122,7 +122,7 @@ def _contributions(step: Step, targets: Tensor, size: int) -> Taps:
 
 
 @converts("Compress")
-def compress(step: Step) -> Operand:
+def compress(step: OnnxNode) -> Operand:
     if not isinstance(step[1], Const):
         raise NoRule("its condition depends on the input, so it jumps", "unbounded")
     x, axis = (step[0], step.axis()) if "axis" in step.given else (step.b.reshape(step[0], (-1,)), 0)
@@ -131,7 +131,7 @@ def compress(step: Step) -> Operand:
 
 
 @converts("ReverseSequence")
-def reverse_sequence(step: Step) -> Operand:
+def reverse_sequence(step: OnnxNode) -> Operand:
     x, time = step[0], step.choice("time_axis", (0, 1))
     step.choice("batch_axis", (1 - time,))
     lengths, places = step.tensor(1), torch.arange(x.shape[time])[:, None]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lipcheck.formats.onnx.converters.activations import softmax_axes
 from lipcheck.formats.onnx.converters.arithmetic import pair
-from lipcheck.formats.onnx.step import Entry, Step, converts
+from lipcheck.formats.onnx.step import Entry, OnnxNode, converts
 from lipcheck.graph import Const, Value
 from lipcheck.ops import Operand
 from lipcheck.ops.builder import number
@@ -26,14 +26,14 @@ _RELATIONS = {"Greater": "gt", "GreaterOrEqual": "ge", "Less": "lt", "LessOrEqua
 
 
 @converts(*_UNARY)
-def unary(step: Step) -> Operand:
+def unary(step: OnnxNode) -> Operand:
     if isinstance(x := step[0], Value) and step.op in ("Not", "Sign"):
         return step.b.negation(x) if step.op == "Not" else step.b.compare("Sign", "sign", x, number(0.0))
     return step.jump(_UNARY[step.op], step[0])
 
 
 @converts(*_BINARY)
-def binary(step: Step) -> Operand:
+def binary(step: OnnxNode) -> Operand:
     a, b = pair(step)
     if step.op in _RELATIONS and (isinstance(a, Value) or isinstance(b, Value)):
         step.require_room_to_broadcast(a, b)
@@ -45,12 +45,12 @@ def binary(step: Step) -> Operand:
 
 
 @converts("Mod")
-def mod(step: Step) -> Operand:
+def mod(step: OnnxNode) -> Operand:
     return step.jump(torch.fmod if step.flag("fmod") else torch.remainder, step[0], step[1])
 
 
 @converts("IsNaN")
-def is_nan(step: Step) -> Operand:
+def is_nan(step: OnnxNode) -> Operand:
     """Exported attention asks this of its softmax, which is a number at every real input."""
     if step.entry(0).origin == "Softmax" and step.entry(0).values:
         return Const(torch.tensor(False).expand(step[0].shape))
@@ -58,13 +58,13 @@ def is_nan(step: Step) -> Operand:
 
 
 @converts("IsInf")
-def is_inf(step: Step) -> Operand:
+def is_inf(step: OnnxNode) -> Operand:
     up, down = step.flag("detect_positive"), step.flag("detect_negative")
     return step.jump(lambda x: (x.isposinf() & up) | (x.isneginf() & down), step[0])
 
 
 @converts("ArgMax", "ArgMin")
-def arg_extremum(step: Step) -> Operand:
+def arg_extremum(step: OnnxNode) -> Operand:
     axis, keep, last = step.axis(), step.flag("keepdims"), step.flag("select_last_index")
     find, shape = torch.argmax if step.op == "ArgMax" else torch.argmin, step[0].shape
 
@@ -78,7 +78,7 @@ def arg_extremum(step: Step) -> Operand:
 
 
 @converts("Hardmax")
-def hardmax(step: Step) -> Operand:
+def hardmax(step: OnnxNode) -> Operand:
     axes, shape = softmax_axes(step), step[0].shape
 
     def winners(x: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ def hardmax(step: Step) -> Operand:
 
 
 @converts("OneHot")
-def one_hot(step: Step) -> Entry:
+def one_hot(step: OnnxNode) -> Entry:
     depth, values = math.trunc(step.required(1)[0]), step.const(2).tensor
     axis, shape, counts_back = step.axis(rank=step.rank + 1), step[0].shape, step.version >= 11
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from lipcheck.formats.onnx import probes
 from lipcheck.formats.onnx.converters.arithmetic import require_no_wrapping
 from lipcheck.formats.onnx.padding import with_padding_before
-from lipcheck.formats.onnx.step import NoRule, Step, converts
+from lipcheck.formats.onnx.step import NoRule, OnnxNode, converts
 from lipcheck.graph import Const, ConvGeometry
 from lipcheck.ops import Operand
 from lipcheck.ops.builder import number
@@ -19,13 +19,13 @@ _AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
 @converts("MatMul", layer=True)
-def matmul(step: Step) -> Operand:
+def matmul(step: OnnxNode) -> Operand:
     require_no_wrapping(step)
     return step.b.matmul(step[0], step[1])
 
 
 @converts("Gemm", layer=True)
-def gemm(step: Step) -> Operand:
+def gemm(step: OnnxNode) -> Operand:
     b, x, weight, bias = step.b, step[0], step[1], step.get(2)
     alpha, beta = step.attr("alpha"), step.attr("beta")
     x = b.swap_last(x) if step.attr("transA") and step.rank > 1 else x
@@ -49,13 +49,13 @@ def _const_times(const: Const, factor: float) -> Const:
     return const if factor == 1 else const.map(lambda tensor: tensor.double() * factor)
 
 
-def _times(step: Step, x: Operand, factor: float) -> Operand:
+def _times(step: OnnxNode, x: Operand, factor: float) -> Operand:
     if isinstance(x, Const):
         return _const_times(x, factor)
     return x if factor == 1 else step.b.mul(x, number(factor))
 
 
-def per_axis(step: Step, name: str, rank: int, default: int = 1) -> tuple[int, ...]:
+def per_axis(step: OnnxNode, name: str, rank: int, default: int = 1) -> tuple[int, ...]:
     amounts = tuple(step.attr(name) or [default] * rank)
     if len(amounts) != rank or min(amounts) < default:
         raise ValueError(f"its {name} are {list(amounts)}")
@@ -66,21 +66,21 @@ def _split(total: int, *, more_after: bool) -> tuple[int, int]:
     return (total // 2, total - total // 2) if more_after else (total - total // 2, total // 2)
 
 
-def _explicit_padding(step: Step, rank: int) -> Padding:
+def _explicit_padding(step: OnnxNode, rank: int) -> Padding:
     pads = per_axis(step, "pads", 2 * rank, 0)
     if any(pads) and step.attr("auto_pad") == "VALID":
         raise NoRule("it has both pads and auto_pad")
     return tuple(zip(pads[:rank], pads[rank:], strict=True))
 
 
-def _same_totals(step: Step, size: Sequence[int], kernel: Sequence[int]) -> list[int]:
+def _same_totals(step: OnnxNode, size: Sequence[int], kernel: Sequence[int]) -> list[int]:
     """The padding that gives ceil(size / stride) outputs. A wide stride can make it negative."""
     rank = len(size)
     axes = zip(size, kernel, per_axis(step, "strides", rank), per_axis(step, "dilations", rank), strict=True)
     return [(-(-n // s) - 1) * s + (k - 1) * d + 1 - n for n, k, s, d in axes]
 
 
-def window_padding(step: Step, size: Sequence[int], kernel: Sequence[int]) -> Padding:
+def window_padding(step: OnnxNode, size: Sequence[int], kernel: Sequence[int]) -> Padding:
     mode = step.choice("auto_pad", _AUTO_PADS)
     if not mode.startswith("SAME"):
         return _explicit_padding(step, len(size))
@@ -88,7 +88,7 @@ def window_padding(step: Step, size: Sequence[int], kernel: Sequence[int]) -> Pa
     return tuple(_split(max(0, total), more_after=mode == "SAME_UPPER") for total in totals)
 
 
-def from_first_window(step: Step, x: Operand, kernel: Sequence[int]) -> Operand:
+def from_first_window(step: OnnxNode, x: Operand, kernel: Sequence[int]) -> Operand:
     """x without the leading entries that SAME skips where its windows do not need them all."""
     mode = step.choice("auto_pad", _AUTO_PADS)
     if not mode.startswith("SAME"):
@@ -101,7 +101,7 @@ def from_first_window(step: Step, x: Operand, kernel: Sequence[int]) -> Operand:
 
 
 def _transposed_padding(
-    step: Step, size: Sequence[int], kernel: Sequence[int], whole: ConvGeometry
+    step: OnnxNode, size: Sequence[int], kernel: Sequence[int], whole: ConvGeometry
 ) -> Padding:
     """What to crop from the whole result, to get `output_shape`, or size times stride for SAME."""
     mode, rank = step.choice("auto_pad", _AUTO_PADS), len(size)
@@ -120,7 +120,7 @@ def _transposed_padding(
     )
 
 
-def convolve(step: Step, x: Operand, weight: Operand, bias: Operand | None) -> Operand:
+def convolve(step: OnnxNode, x: Operand, weight: Operand, bias: Operand | None) -> Operand:
     if not isinstance(weight, Const):
         raise NoRule("its kernel is not a constant")
     size, kernel, rank, groups = x.shape[2:], weight.shape[2:], len(weight.shape) - 2, step.attr("group")
@@ -155,5 +155,5 @@ def convolve(step: Step, x: Operand, weight: Operand, bias: Operand | None) -> O
 
 
 @converts("Conv", "ConvTranspose", layer=True)
-def conv(step: Step) -> Operand:
+def conv(step: OnnxNode) -> Operand:
     return convolve(step, step[0], step[1], step.get(2))

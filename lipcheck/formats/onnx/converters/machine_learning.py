@@ -5,30 +5,30 @@ from __future__ import annotations
 import torch
 from onnx import TensorProto
 
-from lipcheck.formats.onnx.step import Entry, NoRule, Step, converts
+from lipcheck.formats.onnx.step import Entry, NoRule, OnnxNode, converts
 from lipcheck.graph import Const
 from lipcheck.ops import Operand, Softmax, UnitLength, activations
 
 _DOMAIN = "ai.onnx.ml"
 
 
-def _floats(step: Step, name: str, default: float) -> Const:
+def _floats(step: OnnxNode, name: str, default: float) -> Const:
     return Const(torch.tensor(step.attr(name) or [default], dtype=torch.float32))
 
 
 @converts("ZipMap", domain=_DOMAIN)
-def zip_map(step: Step) -> Entry:
+def zip_map(step: OnnxNode) -> Entry:
     """The map's values, in the order of its labels."""
     return Entry(step[0], TensorProto.FLOAT)
 
 
 @converts("Scaler", domain=_DOMAIN)
-def scaler(step: Step) -> Operand:
+def scaler(step: OnnxNode) -> Operand:
     return step.b.mul(step.b.sub(step[0], _floats(step, "offset", 0.0)), _floats(step, "scale", 1.0))
 
 
 @converts("Normalizer", domain=_DOMAIN)
-def normalizer(step: Step) -> Operand:
+def normalizer(step: OnnxNode) -> Operand:
     x, b, axes = step[0], step.b, (step.rank - 1,)
     if step.choice("norm", ("L1", "L2")) == "L2":
         return b.apply(UnitLength(axes, 0.0), x)
@@ -36,7 +36,7 @@ def normalizer(step: Step) -> Operand:
 
 
 @converts("ArrayFeatureExtractor", domain=_DOMAIN)
-def array_feature_extractor(step: Step) -> Operand:
+def array_feature_extractor(step: OnnxNode) -> Operand:
     x, index = step[0], step[1]
     if not isinstance(index, Const):
         raise NoRule("its indices depend on the input, so it jumps", "unbounded")
@@ -44,13 +44,13 @@ def array_feature_extractor(step: Step) -> Operand:
     return step.b.move("gather", lambda t: torch.atleast_2d(t.index_select(-1, places.to(t.device))), x)
 
 
-def _scores(step: Step) -> Operand:
+def _scores(step: OnnxNode) -> Operand:
     x = step.b.reshape(step[0], (-1, step[0].shape[-1]))
     weight = _floats(step, "coefficients", 0.0).map(lambda flat: flat.reshape(-1, x.shape[-1]))
     return step.b.dense(x, weight, _floats(step, "intercepts", 0.0))
 
 
-def _transformed(step: Step, scores: Operand) -> Operand:
+def _transformed(step: OnnxNode, scores: Operand) -> Operand:
     transform = step.choice("post_transform", ("NONE", "LOGISTIC", "SOFTMAX"))
     if transform == "SOFTMAX":
         return step.b.apply(Softmax((1,)), scores)
@@ -58,13 +58,13 @@ def _transformed(step: Step, scores: Operand) -> Operand:
 
 
 @converts("LinearRegressor", domain=_DOMAIN, layer=True)
-def linear_regressor(step: Step) -> Operand:
+def linear_regressor(step: OnnxNode) -> Operand:
     step.choice("post_transform", ("NONE",))
     return _scores(step)
 
 
 @converts("LinearClassifier", domain=_DOMAIN, layer=True)
-def linear_classifier(step: Step) -> tuple[Operand, Operand]:
+def linear_classifier(step: OnnxNode) -> tuple[Operand, Operand]:
     """A label that is text is represented by its place among the classes."""
     scores = _scores(step)
     if scores.shape[1] < 2:

@@ -7,26 +7,26 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
-from lipcheck.formats.onnx.step import Entry, Step, converts
+from lipcheck.formats.onnx.step import Entry, OnnxNode, converts
 from lipcheck.graph import Const
 from lipcheck.ops import BatchNorm, Operand, Standardize, UnitLength, activations
 from lipcheck.ops.builder import number
 from lipcheck.ops.deviation import OverDeviation
 
 
-def _epsilon(step: Step, default: float | None = None) -> float:
+def _epsilon(step: OnnxNode, default: float | None = None) -> float:
     epsilon = step.attr("epsilon", default)
     if not 0 <= epsilon < math.inf:
         raise ValueError(f"its epsilon is {epsilon}")
     return epsilon
 
 
-def _per_channel(step: Step, place: int, rank: int) -> Operand:
+def _per_channel(step: OnnxNode, place: int, rank: int) -> Operand:
     shape = step[place].shape
     return step.b.reshape(step[place], (*shape, *[1] * (rank - 1 - len(shape))))
 
 
-def _affine(step: Step, x: Operand, scale: Operand, shift: Operand | None) -> Operand:
+def _affine(step: OnnxNode, x: Operand, scale: Operand, shift: Operand | None) -> Operand:
     scaled = step.b.mul(x, scale)
     y = step.b.add(scaled, shift) if shift else scaled
     if y.shape != x.shape:
@@ -34,18 +34,18 @@ def _affine(step: Step, x: Operand, scale: Operand, shift: Operand | None) -> Op
     return y
 
 
-def _moments(step: Step, x: Operand, axes: Sequence[int]) -> tuple[Operand, Operand]:
+def _moments(step: OnnxNode, x: Operand, axes: Sequence[int]) -> tuple[Operand, Operand]:
     mean = step.b.reduce("mean", x, axes, keep=True)
     centred = step.b.sub(x, mean)
     return mean, step.b.reduce("mean", step.b.mul(centred, centred), axes, keep=True)
 
 
-def _inverse_deviation(step: Step, variance: Operand) -> Operand:
+def _inverse_deviation(step: OnnxNode, variance: Operand) -> Operand:
     return step.b.activation(activations.power(-0.5), step.b.add(variance, number(_epsilon(step))))
 
 
 @converts("BatchNormalization")
-def batch_norm(step: Step) -> Operand | tuple[Operand, ...]:
+def batch_norm(step: OnnxNode) -> Operand | tuple[Operand, ...]:
     x, b = step[0], step.b
     gamma, beta, mean, var = parts = [_per_channel(step, place, step.rank) for place in range(1, 5)]
     if step.flag("training_mode", default=any(step.node.output[1:])):
@@ -58,7 +58,7 @@ def batch_norm(step: Step) -> Operand | tuple[Operand, ...]:
     return b.apply(BatchNorm(consts[0], consts[1], consts[2], consts[3], _epsilon(step)), x)
 
 
-def _on_batch_statistics(step: Step, gamma: Operand, beta: Operand) -> tuple[Operand, ...]:
+def _on_batch_statistics(step: OnnxNode, gamma: Operand, beta: Operand) -> tuple[Operand, ...]:
     x, b, momentum = step[0], step.b, step.attr("momentum")
     axes = (0, *range(1 + len(step[1].shape), step.rank))
     y = _affine(step, b.apply(Standardize(axes, _epsilon(step), True, "batch_norm"), x), gamma, beta)
@@ -70,7 +70,7 @@ def _on_batch_statistics(step: Step, gamma: Operand, beta: Operand) -> tuple[Ope
 
 
 @converts("InstanceNormalization")
-def instance_norm(step: Step) -> Operand:
+def instance_norm(step: OnnxNode) -> Operand:
     if step.rank < 3:
         raise ValueError("its input has no spatial axis")
     y = step.b.apply(Standardize(tuple(range(2, step.rank)), _epsilon(step), True, "instance_norm"), step[0])
@@ -78,7 +78,7 @@ def instance_norm(step: Step) -> Operand:
 
 
 @converts("GroupNormalization")
-def group_norm(step: Step) -> Operand:
+def group_norm(step: OnnxNode) -> Operand:
     """Opset 18 has a scale and shift for each group, and later ones for each channel."""
     x, b = step[0], step.b
     grouped = b.reshape(x, (x.shape[0], step.attr("num_groups"), -1))
@@ -90,7 +90,7 @@ def group_norm(step: Step) -> Operand:
 
 
 @converts("LayerNormalization")
-def layer_norm(step: Step) -> Operand | tuple[Operand | Entry, ...]:
+def layer_norm(step: OnnxNode) -> Operand | tuple[Operand | Entry, ...]:
     axes = tuple(range(step.axis(), step.rank))
     y = _affine(
         step,
@@ -105,13 +105,13 @@ def layer_norm(step: Step) -> Operand | tuple[Operand | Entry, ...]:
 
 
 @converts("RMSNormalization")
-def rms_norm(step: Step) -> Operand:
+def rms_norm(step: OnnxNode) -> Operand:
     op = Standardize(tuple(range(step.axis(), step.rank)), _epsilon(step), False, "rms_norm")
     return _affine(step, step.b.apply(op, step[0]), step[1], None)
 
 
 @converts("LpNormalization")
-def lp_norm(step: Step) -> Operand:
+def lp_norm(step: OnnxNode) -> Operand:
     x, b, axes = step[0], step.b, (step.axis(),)
     if step.choice("p", (1, 2)) == 2:
         return b.apply(UnitLength(axes, 0.0), x)
@@ -119,6 +119,6 @@ def lp_norm(step: Step) -> Operand:
 
 
 @converts("MeanVarianceNormalization")
-def mean_variance_norm(step: Step) -> Operand:
+def mean_variance_norm(step: OnnxNode) -> Operand:
     axes = tuple(sorted({step.axis(axis) for axis in step.attr("axes") or range(step.rank)}))
     return step.b.apply(OverDeviation(axes, _epsilon(step, 1e-9)), step[0])

@@ -7,11 +7,11 @@ from functools import partial
 from torch import Tensor
 
 from lipcheck.formats.onnx.converters.layers import from_first_window, per_axis, window_padding
-from lipcheck.formats.onnx.step import NoRule, Step, converts
+from lipcheck.formats.onnx.step import NoRule, OnnxNode, converts
 from lipcheck.ops import Length, MaxPool, Operand, Resample, Taps, Window, activations
 
 
-def _windows(step: Step) -> tuple[Operand, dict[int, Window]]:
+def _windows(step: OnnxNode) -> tuple[Operand, dict[int, Window]]:
     """The input from its first window on, and the window along each axis."""
     size = step[0].shape[2:]
     if not step.attr("kernel_shape"):
@@ -30,13 +30,13 @@ def _windows(step: Step) -> tuple[Operand, dict[int, Window]]:
     return from_first_window(step, step[0], kernel), dict(enumerate(windows, 2))
 
 
-def _sums(step: Step) -> tuple[Operand, dict[int, Taps]]:
+def _sums(step: OnnxNode) -> tuple[Operand, dict[int, Taps]]:
     x, windows = _windows(step)
     return x, {axis: Taps.sums(window, x.shape[axis]) for axis, window in windows.items()}
 
 
 @converts("MaxPool")
-def max_pool(step: Step) -> Operand:
+def max_pool(step: OnnxNode) -> Operand:
     x, axes = _sums(step)
     if not all(taps.weight.any(1).all() for taps in axes.values()):
         raise NoRule("one of its windows lies wholly in the padding")
@@ -44,7 +44,7 @@ def max_pool(step: Step) -> Operand:
 
 
 @converts("AveragePool")
-def average_pool(step: Step) -> Operand:
+def average_pool(step: OnnxNode) -> Operand:
     (x, windows), counted = _windows(step), step.flag("count_include_pad")
     axes = {a: Taps.averages(window, x.shape[a], count_padding=counted) for a, window in windows.items()}
     return step.b.apply(Resample(axes, "avg_pool"), x)
@@ -58,7 +58,7 @@ def _spread(taps: Taps, axis: int, x: Tensor) -> Tensor:
 
 
 @converts("LpPool")
-def lp_pool(step: Step) -> Operand:
+def lp_pool(step: OnnxNode) -> Operand:
     (x, axes), b = _sums(step), step.b
     if step.choice("p", (1, 2)) == 1:
         return b.apply(Resample(axes, "sum_pool"), b.activation(activations.ABS, x))
@@ -69,12 +69,12 @@ def lp_pool(step: Step) -> Operand:
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(step: Step) -> Operand:
+def global_pool(step: OnnxNode) -> Operand:
     return step.b.reduce("max" if "Max" in step.op else "mean", step[0], range(2, step.rank), keep=True)
 
 
 @converts("GlobalLpPool")
-def global_lp_pool(step: Step) -> Operand:
+def global_lp_pool(step: OnnxNode) -> Operand:
     axes = tuple(range(2, step.rank))
     if step.choice("p", (1, 2)) == 2 and axes:
         return step.b.apply(Length(axes), step[0])

@@ -7,13 +7,13 @@ from onnx import TensorProto
 from torch import Tensor
 
 from lipcheck.formats.onnx.converters.layers import convolve
-from lipcheck.formats.onnx.step import Entry, NoRule, Step, converts
+from lipcheck.formats.onnx.step import Entry, NoRule, OnnxNode, converts
 from lipcheck.formats.onnx.tensors import integer_range, is_integer
 from lipcheck.graph import Const, Shape
 from lipcheck.ops import Operand
 
 
-def _spread(step: Step, parameter: Operand, shape: Shape, axis: int) -> Operand:
+def _spread(step: OnnxNode, parameter: Operand, shape: Shape, axis: int) -> Operand:
     """A scale or zero point for the whole tensor, for each index of an axis, or for blocks along it."""
     if parameter.shape in ((), (1,)):
         return step.b.reshape(parameter, ())
@@ -28,11 +28,11 @@ def _spread(step: Step, parameter: Operand, shape: Shape, axis: int) -> Operand:
     return step.b.reshape(parameter, (-1, *[1] * (len(shape) - axis - 1)))
 
 
-def _centred(step: Step, x: Operand, zero: Operand | None, axis: int) -> Operand:
+def _centred(step: OnnxNode, x: Operand, zero: Operand | None, axis: int) -> Operand:
     return step.b.sub(x, _spread(step, zero, x.shape, axis)) if zero else x
 
 
-def _dequantized(step: Step, place: int, axis: int) -> Operand:
+def _dequantized(step: OnnxNode, place: int, axis: int) -> Operand:
     """The input at `place`, by the scale and zero point that follow it."""
     x = step[place]
     return step.b.mul(
@@ -40,7 +40,7 @@ def _dequantized(step: Step, place: int, axis: int) -> Operand:
     )
 
 
-def _quantized(step: Step, x: Operand, place: int, axis: int) -> Entry:
+def _quantized(step: OnnxNode, x: Operand, place: int, axis: int) -> Entry:
     """By the scale at `place` and the zero point that follows it."""
     zero = step.get(place + 1)
     dtype = step.entry(place + 1).dtype if zero else step.attr("output_dtype") or TensorProto.UINT8
@@ -57,13 +57,13 @@ def _quantized(step: Step, x: Operand, place: int, axis: int) -> Entry:
 
 
 @converts("DequantizeLinear")
-def dequantize(step: Step) -> Entry:
+def dequantize(step: OnnxNode) -> Entry:
     dtype = step.attr("output_dtype") or step.entry(1).dtype
     return Entry(_dequantized(step, 0, step.attr("axis", 1)), dtype)
 
 
 @converts("QuantizeLinear")
-def quantize(step: Step) -> Entry:
+def quantize(step: OnnxNode) -> Entry:
     return _quantized(step, step[0], 1, step.attr("axis", 1))
 
 
@@ -77,7 +77,7 @@ def _dynamic_zero(x: Tensor) -> Tensor:
 
 
 @converts("DynamicQuantizeLinear")
-def dynamic_quantize(step: Step) -> tuple[Operand, ...]:
+def dynamic_quantize(step: OnnxNode) -> tuple[Operand, ...]:
     x = step[0]
     levels = step.jump(lambda x: ((x / _dynamic_scale(x)).round() + _dynamic_zero(x)).clamp(0, 255), x)
     return levels, step.jump(_dynamic_scale, x, shape=()), step.jump(_dynamic_zero, x, shape=())
@@ -88,25 +88,25 @@ def _as_real(x: Operand) -> Operand:
 
 
 @converts("MatMulInteger", layer=True)
-def matmul_integer(step: Step) -> Operand:
+def matmul_integer(step: OnnxNode) -> Operand:
     return step.b.matmul(
         _centred(step, step[0], step.get(2), -2), _as_real(_centred(step, step[1], step.get(3), -1))
     )
 
 
 @converts("ConvInteger", layer=True)
-def conv_integer(step: Step) -> Operand:
+def conv_integer(step: OnnxNode) -> Operand:
     return convolve(
         step, _centred(step, step[0], step.get(2), 1), _as_real(_centred(step, step[1], step.get(3), 0)), None
     )
 
 
 @converts("QLinearMatMul", layer=True)
-def quantized_matmul(step: Step) -> Entry:
+def quantized_matmul(step: OnnxNode) -> Entry:
     return _quantized(step, step.b.matmul(_dequantized(step, 0, -2), _dequantized(step, 3, -1)), 6, -2)
 
 
 @converts("QLinearConv", layer=True)
-def quantized_conv(step: Step) -> Entry:
+def quantized_conv(step: OnnxNode) -> Entry:
     bias = step.b.mul(step[8], step.b.mul(step[1], step[4])) if step.get(8) else None
     return _quantized(step, convolve(step, _dequantized(step, 0, 1), _dequantized(step, 3, 0), bias), 6, 1)

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from lipcheck.errors import ModelError
-from lipcheck.formats.onnx.step import NoRule, Step, converts
+from lipcheck.formats.onnx.step import NoRule, OnnxNode, converts
 from lipcheck.graph import Const
 from lipcheck.ops import Operand, Recurrent
 from lipcheck.ops.recurrent import Cell
@@ -26,7 +26,7 @@ _DIRECTIONS = {"forward": [False], "foward": [False], "reverse": [True], "bidire
 """Whether each pass runs backwards. Version 1 of GRU misspells its default."""
 
 
-def _cell(step: Step, direction: int) -> Cell:
+def _cell(step: OnnxNode, direction: int) -> Cell:
     usual = next(key[1:] for key in _CELLS if key[0] == step.op)
     given = [name.decode().lower() for name in step.attr("activations") or ()]
     names = tuple(given[direction * len(usual) : (direction + 1) * len(usual)]) if given else usual
@@ -35,14 +35,14 @@ def _cell(step: Step, direction: int) -> Cell:
     return _CELLS[(step.op, *names)]
 
 
-def _require_plain(step: Step, steps: int) -> None:
+def _require_plain(step: OnnxNode, steps: int) -> None:
     if "clip" in step.given or step.flag("input_forget") or (step.get(7) and step.tensor(7).any()):
         raise NoRule("there is no rule for clipping, coupled gates or peepholes")
     if any(length != steps for length in step.numbers(4) or ()):
         raise NoRule("there is no rule for sequences that stop early")
 
 
-def _layer(step: Step, direction: int) -> Recurrent:
+def _layer(step: OnnxNode, direction: int) -> Recurrent:
     order = _GATE_ORDER[step.op]
 
     def gates(place: int, half: int = 0, halves: int = 1) -> Const:
@@ -55,7 +55,7 @@ def _layer(step: Step, direction: int) -> Recurrent:
     return Recurrent(_cell(step, direction), gates(1), gates(2), input_bias, hidden_bias, reset_after)
 
 
-def _one_pass(step: Step, x: Operand, direction: int, *, backwards: bool) -> list[Operand]:
+def _one_pass(step: OnnxNode, x: Operand, direction: int, *, backwards: bool) -> list[Operand]:
     """Every hidden state (steps, 1, batch, hidden), then each kind of last state (1, batch, hidden)."""
     b, layer, flip = step.b, _layer(step, direction), partial(torch.flip, dims=[0])
     (steps, batch, features), hidden = x.shape, layer.hidden_weight.shape[1]
@@ -78,7 +78,7 @@ def _one_pass(step: Step, x: Operand, direction: int, *, backwards: bool) -> lis
 
 
 @converts(*_GATE_ORDER)
-def recurrent(step: Step) -> tuple[Operand, ...]:
+def recurrent(step: OnnxNode) -> tuple[Operand, ...]:
     b, batch_first = step.b, step.flag("layout")
     x = b.permute(step[0], (1, 0, 2)) if batch_first else step[0]
     if x.shape[0] > MOST_STEPS:

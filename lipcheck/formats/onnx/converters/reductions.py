@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from lipcheck.formats.onnx.step import NoRule, Step, converts
+from lipcheck.formats.onnx.step import NoRule, OnnxNode, converts
 from lipcheck.formats.onnx.tensors import is_integer
 from lipcheck.graph import Const
 from lipcheck.ops import Builder, Length, LogSumExp, Operand, Resample, Sort, Taps, activations
@@ -42,13 +42,13 @@ _REDUCTIONS: dict[str, Callable[[Builder, Operand, Axes], Operand]] = {
 }
 
 
-def reduced_axes(step: Step) -> Axes:
+def reduced_axes(step: OnnxNode) -> Axes:
     given = step.numbers(1, "axes") or (() if step.flag("noop_with_empty_axes") else range(step.rank))
     return tuple(sorted({step.axis(axis) for axis in given}))
 
 
 @converts(*_REDUCTIONS)
-def reduction(step: Step) -> Operand:
+def reduction(step: OnnxNode) -> Operand:
     x, entry = step[0], step.entry(0)
     axes = reduced_axes(step)
     if not math.prod(x.shape):
@@ -69,7 +69,7 @@ def reduction(step: Step) -> Operand:
 
 
 @converts("CumSum")
-def cumulative_sum(step: Step) -> Operand:
+def cumulative_sum(step: OnnxNode) -> Operand:
     x, axis = step[0], step.axis(step.required(1)[0])
     size = x.shape[axis]
     step.require_room((size, size, 4))
@@ -80,7 +80,7 @@ def cumulative_sum(step: Step) -> Operand:
 
 
 @converts("TopK")
-def top_k(step: Step) -> tuple[Operand, Operand]:
+def top_k(step: OnnxNode) -> tuple[Operand, Operand]:
     x, axis, (k,) = step[0], step.axis(), step.required(1, "k")
     largest = step.flag("largest", default=True)
     if not step.flag("sorted", default=True):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lipcheck.formats.onnx import probes
-from lipcheck.formats.onnx.step import NoRule, Step, converts
+from lipcheck.formats.onnx.step import NoRule, OnnxNode, converts
 from lipcheck.formats.onnx.tensors import is_integer
 from lipcheck.graph import Const
 from lipcheck.ops import Operand, Resample, Taps
@@ -61,17 +61,17 @@ class _Axis:
         return self.size / 2 * (1 - self.outputs / (self.size * scale)) * symmetric + (x + 0.5) / scale - 0.5
 
 
-def _transform(step: Step) -> str:
+def _transform(step: OnnxNode) -> str:
     return step.choice("coordinate_transformation_mode", _TRANSFORMS, "asymmetric")
 
 
-def _given_scales(step: Step) -> list[float] | None:
+def _given_scales(step: OnnxNode) -> list[float] | None:
     if "height_scale" in step.given:
         return [1.0, 1.0, step.attr("height_scale"), step.attr("width_scale")]
     return step.numbers(2) if step.version >= 11 else step.numbers(1, "scales")
 
 
-def _axes(step: Step) -> dict[int, _Axis]:
+def _axes(step: OnnxNode) -> dict[int, _Axis]:
     chosen = [step.axis(axis) for axis in step.attr("axes") or range(step.rank)]
     lengths = [step[0].shape[axis] for axis in chosen]
     if sizes := step.numbers(3):
@@ -101,7 +101,7 @@ def _axes(step: Step) -> dict[int, _Axis]:
     return _resampled(step, {place: axis for place, axis in axes if not axis.is_unchanged})
 
 
-def _resampled(step: Step, axes: dict[int, _Axis]) -> dict[int, _Axis]:
+def _resampled(step: OnnxNode, axes: dict[int, _Axis]) -> dict[int, _Axis]:
     """onnxruntime copies a tensor whose shape stays, and under antialiasing each axis whose length stays."""
     same = {place for place, axis in axes.items() if axis.size == axis.outputs and axis.crop == (0.0, 1.0)}
     if not same or not (same == axes.keys() or step.flag("antialias")):
@@ -110,7 +110,7 @@ def _resampled(step: Step, axes: dict[int, _Axis]) -> dict[int, _Axis]:
     return {place: axis for place, axis in axes.items() if place not in same}
 
 
-def _nearest(step: Step, axis: _Axis) -> Tensor:
+def _nearest(step: OnnxNode, axis: _Axis) -> Tensor:
     """The pixel that is picked can hang on the rounding: onnxruntime's pick, else the formula in float32."""
     rounding = step.choice("nearest_mode", _ROUNDINGS, "ceil" if axis.scale < 1 else "floor")
     if step.version >= 11 and _transform(step) != "tf_crop_and_resize":
@@ -126,7 +126,7 @@ def _cubic(distance: Tensor, a: float) -> Tensor:
     return torch.where(distance < 1, near, far * (distance < 2))
 
 
-def _interpolation(step: Step, axis: _Axis, *, cubic: bool) -> Taps:
+def _interpolation(step: OnnxNode, axis: _Axis, *, cubic: bool) -> Taps:
     places = axis.places(_transform(step), torch.float64)[:, None]
     squeeze = min(1.0, axis.scale) if step.flag("antialias") else 1.0
     reach = math.ceil((1 + cubic) / squeeze)
@@ -142,7 +142,7 @@ def _interpolation(step: Step, axis: _Axis, *, cubic: bool) -> Taps:
 
 
 @converts("Resize", "Upsample")
-def resize(step: Step) -> Operand:
+def resize(step: OnnxNode) -> Operand:
     x, axes, mode = step[0], _axes(step), step.choice("mode", _MODES)
     if mode != "nearest" and is_integer(step.entry(0).dtype):
         raise NoRule("its result is rounded to an integer", "unbounded")

@@ -9,14 +9,14 @@ from itertools import accumulate
 
 import torch
 
-from lipcheck.formats.onnx.step import NoRule, Step, converts
+from lipcheck.formats.onnx.step import NoRule, OnnxNode, converts
 from lipcheck.graph import Const, Value
 from lipcheck.ops import Operand
 from lipcheck.ops.assembly import MOST_NODES
 
 
 @converts("Reshape")
-def reshape(step: Step) -> Operand:
+def reshape(step: OnnxNode) -> Operand:
     x, shape = step[0], step.required(1, "shape")
     if not step.flag("allowzero"):
         shape = [length or x.shape[axis] for axis, length in enumerate(shape)]
@@ -26,21 +26,21 @@ def reshape(step: Step) -> Operand:
 
 
 @converts("Flatten")
-def flatten(step: Step) -> Operand:
+def flatten(step: OnnxNode) -> Operand:
     shape, axis = step[0].shape, step.attr("axis")
     axis = axis if axis == step.rank else step.axis()
     return step.b.reshape(step[0], (math.prod(shape[:axis]), math.prod(shape[axis:])))
 
 
 @converts("Squeeze")
-def squeeze(step: Step) -> Operand:
+def squeeze(step: OnnxNode) -> Operand:
     shape, given = step[0].shape, step.numbers(1, "axes")
     axes = {step.axis(axis) for axis in given} if given else {axis for axis, n in enumerate(shape) if n == 1}
     return step.b.reshape(step[0], [n for axis, n in enumerate(shape) if axis not in axes])
 
 
 @converts("Unsqueeze")
-def unsqueeze(step: Step) -> Operand:
+def unsqueeze(step: OnnxNode) -> Operand:
     shape, given = list(step[0].shape), step.required(1, "axes")
     for axis in sorted(step.axis(axis, step.rank + len(given)) for axis in given):
         shape.insert(axis, 1)
@@ -48,7 +48,7 @@ def unsqueeze(step: Step) -> Operand:
 
 
 @converts("Transpose")
-def transpose(step: Step) -> Operand:
+def transpose(step: OnnxNode) -> Operand:
     order = step.attr("perm") or list(reversed(range(step.rank)))
     if sorted(order) != list(range(step.rank)):
         raise ValueError(f"its perm is {order}")
@@ -56,12 +56,12 @@ def transpose(step: Step) -> Operand:
 
 
 @converts("Expand")
-def expand(step: Step) -> Operand:
+def expand(step: OnnxNode) -> Operand:
     return step.b.expand(step[0], step.required(1))
 
 
 @converts("Tile")
-def tile(step: Step) -> Operand:
+def tile(step: OnnxNode) -> Operand:
     if step.version < 6:
         raise NoRule("there is no rule for Tile before opset 6")
     x, b = step[0], step.b
@@ -73,12 +73,12 @@ def tile(step: Step) -> Operand:
 
 
 @converts("Concat")
-def concat(step: Step) -> Operand:
+def concat(step: OnnxNode) -> Operand:
     parts = step.operands
     return step.b.concat(parts, step.axis(step.attr("axis", 1), max(len(part.shape) for part in parts)))
 
 
-def _pieces(step: Step, axis: int, lengths: Sequence[int]) -> list[Operand]:
+def _pieces(step: OnnxNode, axis: int, lengths: Sequence[int]) -> list[Operand]:
     if sum(lengths) != step[0].shape[axis] or min(lengths) < 0:
         raise ValueError(f"it splits axis {axis} into {list(lengths)}")
     starts = accumulate(lengths, initial=0)
@@ -90,7 +90,7 @@ def _pieces(step: Step, axis: int, lengths: Sequence[int]) -> list[Operand]:
 
 
 @converts("Split")
-def split(step: Step) -> tuple[Operand, ...]:
+def split(step: OnnxNode) -> tuple[Operand, ...]:
     axis, count = step.axis(step.attr("axis", 0)), len(step.node.output)
     size = step[0].shape[axis]
     each = -(-size // count)
@@ -99,7 +99,7 @@ def split(step: Step) -> tuple[Operand, ...]:
 
 
 @converts("Pad")
-def pad(step: Step) -> Operand:
+def pad(step: OnnxNode) -> Operand:
     x, b, mode = step[0], step.b, step.choice("mode", ("constant", "reflect", "edge", "wrap"))
     amounts = step.required(1, "pads" if step.version > 1 else "paddings")
     axes = [step.axis(axis) for axis in step.numbers(3) or range(step.rank)]
@@ -122,7 +122,7 @@ def pad(step: Step) -> Operand:
 
 
 @converts("DepthToSpace")
-def depth_to_space(step: Step) -> Operand:
+def depth_to_space(step: OnnxNode) -> Operand:
     (batch, channels, height, width), size, b = step[0].shape, step.attr("blocksize"), step.b
     if step.choice("mode", ("DCR", "CRD"), "DCR") == "DCR":
         blocks = b.permute(b.reshape(step[0], (batch, size, size, -1, height, width)), (0, 3, 4, 1, 5, 2))
@@ -132,7 +132,7 @@ def depth_to_space(step: Step) -> Operand:
 
 
 @converts("SpaceToDepth")
-def space_to_depth(step: Step) -> Operand:
+def space_to_depth(step: OnnxNode) -> Operand:
     (batch, channels, height, width), size, b = step[0].shape, step.attr("blocksize"), step.b
     blocks = b.reshape(step[0], (batch, channels, height // size, size, width // size, size))
     order = (0, 3, 5, 1, 2, 4) if step.choice("mode", ("DCR", "CRD"), "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
@@ -140,7 +140,7 @@ def space_to_depth(step: Step) -> Operand:
 
 
 @converts("Trilu")
-def trilu(step: Step) -> Operand:
+def trilu(step: OnnxNode) -> Operand:
     (diagonal,) = step.numbers(1) or [0]
     return step.b.move(
         "triangle", partial(torch.triu if step.flag("upper") else torch.tril, diagonal=diagonal), step[0]
@@ -148,7 +148,7 @@ def trilu(step: Step) -> Operand:
 
 
 @converts("SplitToSequence")
-def split_to_sequence(step: Step) -> list[Operand]:
+def split_to_sequence(step: OnnxNode) -> list[Operand]:
     axis, given = step.axis(), step.get(1)
     size, lengths = step[0].shape[axis], step.numbers(1) or [1]
     if not (given and given.shape):
@@ -162,29 +162,29 @@ def split_to_sequence(step: Step) -> list[Operand]:
 
 
 @converts("SequenceConstruct", "SequenceEmpty")
-def sequence_construct(step: Step) -> list[Operand]:
+def sequence_construct(step: OnnxNode) -> list[Operand]:
     return step.operands
 
 
 @converts("SequenceAt")
-def sequence_at(step: Step) -> Operand:
+def sequence_at(step: OnnxNode) -> Operand:
     return step.entry(0).operands[step.required(1)[0]]
 
 
 @converts("SequenceInsert")
-def sequence_insert(step: Step) -> list[Operand]:
+def sequence_insert(step: OnnxNode) -> list[Operand]:
     items = step.entry(0).operands
     (place,) = step.numbers(2) or [len(items)]
     return [*items[:place], step[1], *items[place:]]
 
 
 @converts("SequenceLength")
-def sequence_length(step: Step) -> Const:
+def sequence_length(step: OnnxNode) -> Const:
     return Const(torch.tensor(len(step.entry(0).operands)))
 
 
 @converts("ConcatFromSequence")
-def concat_from_sequence(step: Step) -> Operand:
+def concat_from_sequence(step: OnnxNode) -> Operand:
     parts, new = step.entry(0).operands, step.flag("new_axis")
     axis = step.axis(rank=len(parts[0].shape) + new)
     return step.b.concat(

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from lipcheck.formats.no_rule import NoRule
 from lipcheck.formats.pytorch.schemas import Schema
 from lipcheck.formats.pytorch.tape import Slot
 from lipcheck.graph import Const, Shape
@@ -24,10 +25,6 @@ Padding = tuple[tuple[int, int], ...]
 _C = TypeVar("_C", bound=Converter)
 
 _TABLE: dict[str, tuple[Converter, Condition | None]] = {}
-
-
-class NoRule(Exception):
-    """These arguments are outside the converter's rule. The message says why."""
 
 
 class Emitter(Builder):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lipcheck.formats.pytorch.converters.table import Emitter, NoRule, converts, fixed, real
-from lipcheck.formats.pytorch.memory import Layout
+from lipcheck.formats.pytorch.memory import StorageLayout
 from lipcheck.formats.pytorch.tape import leaves, mapped
 from lipcheck.graph import Const, Value
 from lipcheck.ops import Opaque, Operand
@@ -115,12 +115,14 @@ def index_put(b: Emitter, x: Operand, indices: Any, values: Operand, accumulate:
     return b.add(x, put) if accumulate else put
 
 
-def _as_reals(layout: Layout) -> Layout:
+def _as_reals(layout: StorageLayout) -> StorageLayout:
     """Where the real and imaginary parts of a complex tensor lie."""
     if not layout.dtype.is_complex:
         return layout
     strides = (*(2 * stride for stride in layout.strides), 1)
-    return Layout((*layout.shape, 2), strides, 2 * layout.offset, layout.dtype.to_real(), layout.negated)
+    return StorageLayout(
+        (*layout.shape, 2), strides, 2 * layout.offset, layout.dtype.to_real(), layout.negated
+    )
 
 
 def _stacked(held: Operand) -> Operand:
@@ -128,7 +130,7 @@ def _stacked(held: Operand) -> Operand:
     return Const(torch.view_as_real(held.tensor.resolve_conj())) if is_complex else held  # type: ignore[union-attr]
 
 
-def gather(b: Emitter, layout: Layout, *writes: tuple[Layout, Operand]) -> Operand:
+def gather(b: Emitter, layout: StorageLayout, *writes: tuple[StorageLayout, Operand]) -> Operand:
     """What a tensor of this layout reads from memory that was written to in this order."""
     layout, writes = _as_reals(layout), tuple((_as_reals(each), _stacked(held)) for each, held in writes)
     operands = [real(operand) for _, operand in writes]
