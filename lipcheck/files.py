@@ -163,6 +163,7 @@ def _same(draft: Path, old: Path) -> bool:
 
 
 def _exchange(draft: Path, destination: Path) -> None:
+    """`os` has no such call, and a kill between two renames would leave no model under its name."""
     if sys.platform != "linux":
         raise OSError(errno.ENOTSUP, "only Linux can swap two folders in one step, so name a new folder")
     here = Path.cwd()

@@ -1,7 +1,5 @@
 """Fills in the result of `implicit`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 
 from torch import nn

@@ -1,7 +1,5 @@
 """Fills in the result of `finetune`."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 

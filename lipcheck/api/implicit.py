@@ -77,7 +77,11 @@ def implicit(
     """
     _require_numbers(limit, steps=steps, iterations=iterations)
     settings = Settings.of(**options)
-    _require_plain_inputs(settings)
+    if settings.request.fix:
+        raise SettingError(
+            "The new model would lose the inputs that --fix holds, so leave it out for `implicit`.",
+            "fix",
+        )
     model = open_model(module_or_path, settings)
     whole, graph = whole_and_part(model, settings)
     destination, found = implicit_destination(model, output), survey_layers(whole, graph)
@@ -138,11 +142,3 @@ def _require_numbers(limit: float | None, **counts: int | None) -> None:
     for (name, count), most in zip(counts.items(), (10_000_000, 10_000), strict=True):
         if count is not None and not (type(count) is int and 1 <= count <= most):
             raise SettingError(f"--{name} must be a whole number from 1 to {most:,}, not {count!r}.", name)
-
-
-def _require_plain_inputs(settings: Settings) -> None:
-    if settings.request.fix:
-        raise SettingError(
-            "The new model would lose the inputs that --fix holds, so leave it out for `implicit`.",
-            "fix",
-        )

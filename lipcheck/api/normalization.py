@@ -1,7 +1,5 @@
 """Fills in the result of `normalize`."""
 
-from __future__ import annotations
-
 from lipcheck.options.samples import Samples
 from lipcheck.remedies.rescaling import Rescaling
 from lipcheck.remedies.targets import drift_on, observed_slope

@@ -69,7 +69,12 @@ def normalize(
     if isinstance(target, bool) or not isinstance(target, int | float) or not 0 < target < math.inf:
         raise SettingError(f"--target must be a finite number above 0, not {target!r}.", "target")
     settings, globs = Settings.of(**options), [layer] if isinstance(layer, str) else list(layer)
-    _require_compatible(globs, per_layer=per_layer, saves_nothing=dry_run and certificate is not None)
+    if globs and not per_layer:
+        raise SettingError(
+            "--layer chooses the layers that --per-layer rescales. Add that, or leave it out.", "layer"
+        )
+    if dry_run and certificate is not None:
+        raise SettingError("--dry-run writes nothing, so leave out --certificate.", "dry_run")
     model = in_eval_mode(open_model(module_or_path, settings))
     require_writable(model, certificate=certificate)
     destination, graph = destination_for("normalize", model, output, in_place), graph_of(model, settings)
@@ -98,12 +103,3 @@ def normalize(
         notices=tuple(notices),
         module=None if module is None else scaled_module(module, trial.factors),
     )
-
-
-def _require_compatible(globs: Sequence[str], *, per_layer: bool, saves_nothing: bool) -> None:
-    if globs and not per_layer:
-        raise SettingError(
-            "--layer chooses the layers that --per-layer rescales. Add that, or leave it out.", "layer"
-        )
-    if saves_nothing:
-        raise SettingError("--dry-run writes nothing, so leave out --certificate.", "dry_run")

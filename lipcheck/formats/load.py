@@ -54,7 +54,7 @@ def _as_requested(model: Model, request: Request) -> Model:
 
 def _read_module(module: nn.Module, request: Request) -> Model:
     from lipcheck.formats.checkpoint.scaling import stored_in
-    from lipcheck.formats.pytorch import record_module
+    from lipcheck.formats.pytorch.record import record_module
 
     if request.arch:
         raise UsageError("A module has its own code, so `arch` does not apply. Leave it out.")

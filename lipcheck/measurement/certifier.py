@@ -1,7 +1,5 @@
 """Poses the question of radii for a classifier, as it runs in its stored dtypes."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

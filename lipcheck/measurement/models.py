@@ -32,7 +32,7 @@ def open_parts(model: Model, names: Sequence[str]) -> Iterator[tuple[str, Model]
     whole = replace(model, request=replace(model.request, input_range=None))
     recorded: Mapping[str, Model] = {}
     if names and model.source.format != "onnx" and not hasattr(model.to_module(), VERSION_KEY):
-        from lipcheck.formats.pytorch import record_parts
+        from lipcheck.formats.pytorch.record import record_parts
 
         recorded = record_parts(whole, names)
     for name in track("Bounding submodules", names):

@@ -83,9 +83,9 @@ def _uses_of_sizes(model: Model, requests: Sequence[Request]) -> list[SizeUse]:
         from lipcheck.formats.implicit import reading, state
 
         return reading.uses_of_sizes(state.skeleton_of(module.state_dict(), "The model"), requests)
-    from lipcheck.formats import pytorch
+    from lipcheck.formats.pytorch import record
 
-    return [] if isinstance(module, GraphModule) else pytorch.uses_of_sizes(module, requests)
+    return [] if isinstance(module, GraphModule) else record.uses_of_sizes(module, requests)
 
 
 def _readings(model: Model, graph: Graph, resizings: Iterable[Resize]) -> Iterator[tuple[Model, Graph]]:

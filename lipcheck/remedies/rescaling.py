@@ -1,7 +1,5 @@
 """The ways in which `normalize` meets a target, and what it refuses to do to a model."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """What `implicit` asks of a model and its samples, before and after the swap."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

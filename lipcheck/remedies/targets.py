@@ -1,7 +1,5 @@
 """What the remedies share: each proves a target as `check` does, before and after its work."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import replace
 

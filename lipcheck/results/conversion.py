@@ -1,7 +1,5 @@
 """The result of `implicit`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -33,7 +33,8 @@ def read(tmp_path, content):
 )
 def test_spellings_of_one_box(tmp_path, first):
     hull = read(tmp_path, f"{DECLARED}{SECOND}(assert {first})")
-    assert (hull.lo.tolist(), hull.hi.tolist(), hull.is_box, hull.notices) == ([-0.5, 3], [2, 4], True, ())
+    assert (hull.lo.tolist(), hull.hi.tolist(), hull.notices) == ([-0.5, 3], [2, 4], ())
+    assert len(hull.region.los) == 1
 
 
 @pytest.mark.parametrize(
@@ -75,7 +76,8 @@ def test_a_hull_says_that_it_is_one(tmp_path):
 @pytest.mark.parametrize("form", ["({} Y_0 1)", "(not ({} Y_0 X_0))", "({} (* Y_0 Y_0) 1 Y_0)"])
 def test_conditions_on_outputs_play_no_part(tmp_path, relation, form):
     hull = read(tmp_path, f"{PLAIN}(assert {form.format(relation)})")
-    assert (hull.lo.tolist(), hull.hi.tolist(), hull.is_box, hull.notices) == ([-0.5, 3], [2, 4], True, ())
+    assert (hull.lo.tolist(), hull.hi.tolist(), hull.notices) == ([-0.5, 3], [2, 4], ())
+    assert len(hull.region.los) == 1
 
 
 RELATIONS = {"<=": operator.le, "<": operator.lt, ">=": operator.ge, ">": operator.gt}

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import lipcheck
 from lipcheck.errors import LipcheckError
-from lipcheck.formats.pytorch import record_parts
+from lipcheck.formats.pytorch.record import record_parts
 from lipcheck.nn import FixedPoint
 from tests.models import Lambda, conv_of, linear_of
 from tests.pytorch.recording import network_of

@@ -18,7 +18,7 @@ from lipcheck.formats.checkpoint.scaling import scale_tensors, stored_in
 from lipcheck.formats.checkpoint.user_code import running_user_code
 from lipcheck.formats.detect import Format
 from lipcheck.formats.model import Change, Model, Request
-from lipcheck.formats.pytorch import record_module
+from lipcheck.formats.pytorch.record import record_module
 from lipcheck.report import Source
 
 

@@ -95,7 +95,7 @@ def from_code(store: Store, path: Path, request: Request, source: Source) -> Mod
 
 
 def _recorded(module: nn.Module, request: Request, source: Source, folders: list[Path]) -> Model:
-    from lipcheck.formats.pytorch import record_module
+    from lipcheck.formats.pytorch.record import record_module
 
     advice = "The file may be damaged, or from another version of torch: save its state dict, and use --arch."
     with running_user_code(f"Running the model of {source.path}", advice, *folders):

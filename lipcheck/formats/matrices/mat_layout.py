@@ -1,11 +1,16 @@
-"""Checks the nesting of a MAT-file before scipy reads it, as scipy trusts the types and sizes in it."""
+"""Checks the nesting of a MAT-file before scipy reads it, as scipy trusts the types and sizes in it.
+
+One wrong bit can crash the process there, and nothing limits what it unpacks.
+"""
 
 import math
 import struct
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 
-from lipcheck.formats.matrices.arrays import MOST_BYTES
+from lipcheck.errors import ModelError
+from lipcheck.formats.matrices.arrays import MOST_BYTES, past_limit
 from lipcheck.ops.assembly import MOST_NODES
 
 _INT32, _UINT32, _MATRIX, _COMPRESSED = 5, 6, 14, 15
@@ -14,23 +19,16 @@ _CELL, _STRUCT, _TEXT = 1, 2, 4
 _NUMBER_CLASSES = range(6, 16)
 _COMPLEX = 0x800
 _DEEPEST = 20
+PLAIN = "Save cells W, b and act_fcns alone, or write ONNX with exportONNXNetwork."
 
 Element = tuple[int, memoryview]
-
-
-class TooLarge(Exception):
-    pass
-
-
-class NotPlain(Exception):
-    """An object, a function handle, a string array, or a sparse or complex matrix."""
 
 
 class NestingCheck:
     """Raises ValueError or struct.error where the file is damaged."""
 
-    def __init__(self, data: bytes) -> None:
-        self._order = "<" if data[126:128] == b"IM" else ">"
+    def __init__(self, data: bytes, path: Path) -> None:
+        self._path, self._order = path, "<" if data[126:128] == b"IM" else ">"
         self._bytes_left, self._arrays_left = MOST_BYTES, MOST_NODES
         # Doubles may be stored as bytes, which scipy widens.
         self._entries_left = MOST_BYTES // 8
@@ -45,7 +43,7 @@ class NestingCheck:
             raise ValueError(str(error)) from error
         self._bytes_left -= len(data)
         if self._bytes_left < 0:
-            raise TooLarge
+            raise past_limit(self._path)
         return memoryview(data)
 
     def _elements(self, data: memoryview) -> Iterator[Element]:
@@ -65,7 +63,7 @@ class NestingCheck:
         kind, body = element
         self._arrays_left -= 1
         if self._arrays_left < 0 or depth > _DEEPEST:
-            raise TooLarge
+            raise past_limit(self._path)
         if kind != _MATRIX:
             raise ValueError("it holds something that is no array")
         if not body:
@@ -74,7 +72,8 @@ class NestingCheck:
         flags, shape, _name = (next(parts, (0, body[:0])) for _ in range(3))
         word, _ = struct.unpack(f"{self._order}II", flags[1])
         if (group := word & 0xFF) not in (_CELL, _STRUCT, _TEXT, *_NUMBER_CLASSES) or word & _COMPLEX:
-            raise NotPlain
+            what = "a MATLAB object, a string array, or a sparse or complex matrix"
+            raise ModelError(f"{self._path} holds {what}. {PLAIN}")
         sizes = struct.unpack(f"{self._order}{len(shape[1]) // 4}I", shape[1])
         if (
             shape[0] not in (_INT32, _UINT32)
@@ -85,7 +84,7 @@ class NestingCheck:
         count = math.prod(sizes)
         self._entries_left -= count
         if self._entries_left < 0 or max(sizes) > MOST_BYTES // 8 or (group == _STRUCT and count > len(body)):
-            raise TooLarge
+            raise past_limit(self._path)
         if group == _STRUCT:
             (_, width), (_, names) = (next(parts, (0, body[:0])) for _ in range(2))
             count *= len(names) // max(1, *struct.unpack(f"{self._order}I", width))

@@ -17,7 +17,7 @@ from lipcheck.formats.checkpoint.dense_network import STEPS, AfterLayer
 from lipcheck.formats.checkpoint.naming import natural_order
 from lipcheck.formats.detect import damaged
 from lipcheck.formats.matrices.arrays import MOST_BYTES, Arrays, past_limit
-from lipcheck.formats.matrices.mat_layout import NestingCheck, NotPlain, TooLarge
+from lipcheck.formats.matrices.mat_layout import PLAIN, NestingCheck
 from lipcheck.ops import Softmax, activations
 
 _STEPS: dict[str, AfterLayer] = STEPS | {
@@ -29,7 +29,6 @@ _WEIGHTS = re.compile(r"(?i)w|ws|weights?")
 _BIASES = re.compile(r"(?i)b|bs|bias(es)?")
 _ACTIVATIONS = re.compile(r"(?i)(.*_)?(act|transfer).*")
 _COUNTS = re.compile(r"(?i)(n|num|number)_?(of)?_?(in|out|layer|neuron|hidden).*|.*(size|dim)s?")
-_PLAIN = "Save cells W, b and act_fcns alone, or write ONNX with exportONNXNetwork."
 
 
 class _Variable(NamedTuple):
@@ -62,7 +61,7 @@ class MatFile(Arrays):
             return None
         names = [str(name).strip() for each in found for array in each.arrays for name in array.flat]
         if len(found) > 1 or len(names) not in (layers, layers - 1):
-            raise ModelError(f"{self.path} names {len(names)} activations for {layers} layers. {_PLAIN}")
+            raise ModelError(f"{self.path} names {len(names)} activations for {layers} layers. {PLAIN}")
         if unknown := [name for name in names if name.lower() not in _STEPS]:
             raise ModelError(
                 f"{self.path} names the activation {unknown[0]!r}, whose name alone does not define it here. "
@@ -92,10 +91,10 @@ class MatFile(Arrays):
             for number, (holder, index) in enumerate(variable.items, 1):
                 own = variable.name.rpartition(".")[2] + str(number) * (len(variable.items) > 1)
                 if (name := f"{stem}{number}" if stem else own) in slots:
-                    raise ModelError(f"{self.path} holds '{variable.name}' beside another network. {_PLAIN}")
+                    raise ModelError(f"{self.path} holds '{variable.name}' beside another network. {PLAIN}")
                 if stem == "W" and (holder[index].ndim != 2 or not holder[index].size):
                     raise ModelError(
-                        f"'{variable.name}' in {self.path} is not a list of dense layers. {_PLAIN}"
+                        f"'{variable.name}' in {self.path} is not a list of dense layers. {PLAIN}"
                     )
                 if holder[index].size:
                     slots[name] = holder, index
@@ -159,15 +158,11 @@ def _load(path: Path) -> dict[str, Any]:
         raise past_limit(path)
     data = path.read_bytes()
     try:
-        NestingCheck(data)
+        NestingCheck(data, path)
         with warnings.catch_warnings(action="error"):  # scipy only warns of a name that occurs twice
             content = scipy.io.loadmat(io.BytesIO(data), mat_dtype=True)
-    except TooLarge:
-        raise past_limit(path) from None
-    except NotPlain:
-        raise ModelError(
-            f"{path} holds a MATLAB object, a string array, or a sparse or complex matrix. {_PLAIN}"
-        ) from None
+    except ModelError:
+        raise
     except Exception as error:  # scipy has no one type for a damaged file
         raise damaged(path, error) from error
     return {name: value for name, value in content.items() if not name.startswith("__")}

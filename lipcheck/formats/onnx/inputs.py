@@ -163,8 +163,8 @@ def _bound_symbols(item: ValueInfoProto, shape: Shape) -> dict[str, int]:
     if len(dims) != len(shape) or any(isinstance(dim, int) and dim not in (0, given) for dim, given in pairs):
         raise ModelError(
             f"The input shape {','.join(map(str, shape))} does not fit '{item.name}', which the file "
-            f"declares as {OnnxInput(item.name, 0, dims).pattern}. Correct --input-shape, with the batch axis, "
-            "or leave it out."
+            f"declares as {OnnxInput(item.name, 0, dims).pattern}. Correct --input-shape, with the batch "
+            "axis, or leave it out."
         )
     return {dim: given for dim, given in pairs if isinstance(dim, str) and dim not in _UNNAMED}
 

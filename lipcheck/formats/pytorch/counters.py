@@ -44,7 +44,7 @@ class Counters:
                 holder[place] = WriteOnlyNumber()
 
     def is_plain(self, key: str) -> bool:
-        """Whether it is a Python number. One that a pass sets afresh outlives its stand-in, and is harmless."""
+        """Whether it is a Python number. One that a pass sets afresh drops its stand-in, and is harmless."""
         return any(key == each for each, _, _ in self._numbers())
 
     def _numbers(self) -> Iterator[tuple[str, Any, Any]]:

@@ -4,14 +4,6 @@ from lipcheck.nn.solvers.problems import Adjoint, Equation, Recurrence, Recurren
 from lipcheck.nn.solvers.solve import SOLVERS, Convergence, Solution, default_tolerance, solve
 
 __all__ = [
-    "SOLVERS",
-    "Adjoint",
-    "Convergence",
-    "Equation",
-    "Recurrence",
-    "RecurrenceAdjoint",
-    "Reflection",
-    "Solution",
-    "default_tolerance",
-    "solve",
-]
+    "SOLVERS", "Adjoint", "Convergence", "Equation", "Recurrence", "RecurrenceAdjoint", "Reflection",
+    "Solution", "default_tolerance", "solve",
+]  # fmt: skip
