@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from decimal import Decimal
 
 import torch
 from torch import Tensor, nn
 
-from lipcheck.graph import Graph, Node, Value
+from lipcheck.graph import Graph, Node, Unproved, Value
 from lipcheck.ops import Diagonal, Weighted
+from lipcheck.proof.ellipsoid.interpreter import Block, Blocks, Grow, Matrix, Policy, interpret
+from lipcheck.proof.ellipsoid.pullback import Link
 from lipcheck.proof.ellipsoid.spaces import Space, Torus
-from lipcheck.proof.ellipsoid.steps import Combine, Enclose, Map, Plan, Pool, Rescale, Share
-from lipcheck.training.enclosure import Enclosure, soft_max
-from lipcheck.training.frequencies import Fibres, Sampler
+from lipcheck.proof.ellipsoid.steps import Combine, Enclose, Map, Plan, PlanStep, Pool, Rescale, Share
+from lipcheck.training.enclosure import TrainedMultiplier, soft_max
+from lipcheck.training.frequencies import Sampler
 from lipcheck.training.layout import Constants, op_with
-from lipcheck.training.maps import matrices_of, product
 
 _TINY = 1e-30
 _TORUS_WORK = 8e8
@@ -39,8 +43,8 @@ def pass_work(plan: Plan) -> float:
     return flat + sum(min(count, torus.fibre_count) * each for torus, (count, each) in tori)
 
 
-class _LayerNorm(nn.Module):
-    """A layer's norm by power iteration, for a layer that the plan leaves to its scalar rule."""
+class _PowerIteration(nn.Module):
+    """A layer's norm, for a layer that the plan leaves to its scalar rule."""
 
     vector: Tensor
 
@@ -61,7 +65,7 @@ class _LayerNorm(nn.Module):
 
 
 class EllipsoidBound(nn.Module):
-    """Balls are kept as logarithms, and the joint near 1 beside the logarithm of its scale."""
+    """Its parameters are the plan's free numbers, each under the place of its step."""
 
     like: Tensor
 
@@ -71,13 +75,16 @@ class EllipsoidBound(nn.Module):
         self.random = torch.Generator().manual_seed(seed)
         self.register_buffer("like", torch.zeros(()), persistent=False)
         steps = {str(place): step for place, step in enumerate(plan.steps)}
-        self.enclosures = nn.ModuleDict({k: Enclosure(s) for k, s in steps.items() if isinstance(s, Enclose)})
+        self.keys = {step: key for key, step in steps.items()}
+        self.enclosures = nn.ModuleDict(
+            {k: TrainedMultiplier(s) for k, s in steps.items() if isinstance(s, Enclose)}
+        )
         self.splits = nn.ParameterDict({k: torch.zeros(()) for k, s in steps.items() if isinstance(s, Share)})
         scalar = {k: graph.producers.get(s.into) for k, s in steps.items() if isinstance(s, Combine)}
         layers = {k: node for k, node in scalar.items() if node and isinstance(node.op, Weighted)}
-        self.norms = nn.ModuleDict({k: _LayerNorm(node, self.random) for k, node in layers.items()})
+        self.norms = nn.ModuleDict({k: _PowerIteration(node, self.random) for k, node in layers.items()})
         pooled = {step.space.torus for step in plan.steps if isinstance(step, Pool)}
-        self.samplers = {
+        self.samplers: dict[Torus | None, Sampler] = {
             torus: Sampler(torus, count, any_size=any_size, pooled=torus in pooled)
             for torus, (count, _) in fibre_counts(plan).items()
         }
@@ -88,99 +95,70 @@ class EllipsoidBound(nn.Module):
 
     def forward(self, constants: Constants) -> Tensor:
         """The logarithm of the bound."""
-        return _Pass(
-            self, constants, {torus: each.draw(self.random) for torus, each in self.samplers.items()}
-        ).run()
+        plan = replace(
+            self.plan, steps=tuple(new for step in self.plan.steps for new in self._now(step, constants))
+        )
+        try:
+            return interpret(plan, _Training(self)).mean_log.to(self.like) / 2
+        except Unproved:  # A weight is not finite.
+            return self.like + math.nan
+
+    def _now(self, step: PlanStep, constants: Constants) -> Iterator[PlanStep]:
+        """The step at the present weights."""
+        node = self.graph.producers.get(step.into) if isinstance(step, Rescale | Combine) else None
+        op = node and op_with(node.op, constants)
+        if isinstance(step, Map):
+            step = replace(step, links=tuple(_link_with(link, constants) for link in step.links))
+        elif isinstance(step, Rescale) and isinstance(op, Diagonal):
+            step = replace(step, factors=op.slope.abs() + _TINY)
+        elif isinstance(step, Combine) and isinstance(op, Weighted):
+            scaled = replace(step.balls[0])
+            yield Rescale(step.balls[0], self.norms[self.keys[step]](op) + _TINY, scaled)
+            step = replace(step, balls=(scaled,), gains=(Decimal(1),))
+        yield step
 
 
-class _Pass:
-    def __init__(self, bound: EllipsoidBound, constants: Constants, fibres: dict[Torus, Fibres]) -> None:
-        self.bound, self.constants, self.fibres, self.like = bound, constants, fibres, bound.like
-        self.balls = dict.fromkeys(bound.plan.inputs, self.like)
-        self.joint, self.scale = self.like, 0.0
-
-    def run(self) -> Tensor:
-        for place, step in enumerate(self.bound.plan.steps):
-            match step:
-                case Map():
-                    self._map(step)
-                case Pool():
-                    joint = self._everywhere(step.space).real
-                    self.joint = torch.tensordot(step.weights().to(joint), joint, 1)[None]
-                case Enclose():
-                    self._enclose(step, str(place))
-                case Share():
-                    ball, split = self.balls[step.ball], self.bound.splits[str(place)]
-                    self.balls[step.ball] = ball + nn.functional.softplus(-split)
-                    self.balls[step.into] = ball + nn.functional.softplus(split)
-                case Rescale():
-                    factors = self._slopes(step.into, step.factors)
-                    self.balls[step.into] = self.balls[step.ball] + 2 * (factors + _TINY).log()
-                case Combine():
-                    self._combine(step, str(place))
-        return self.balls[self.bound.plan.result].reshape(()) / 2
-
-    def _enclose(self, step: Enclose, key: str) -> None:
-        self.joint, ball, tops = self.bound.enclosures[key](self.joint)
-        if step.into:
-            self.balls[step.into] = ball.log().reshape(step.shape) + self.scale
-        if step.space.torus and step.space.rank:
-            self.bound.samplers[step.space.torus].note(tops)
-
-    def _slopes(self, into: Value, planned: Tensor) -> Tensor:
-        node = self.bound.graph.producers.get(into)
-        op = op_with(node.op, self.constants) if node else None
-        return (op.slope.abs() if isinstance(op, Diagonal) else planned).to(self.like)
-
-    def _everywhere(self, space: Space) -> Tensor:
-        assert space.torus
-        return self.fibres[space.torus].spread(self.joint)
-
-    def _combine(self, step: Combine, key: str) -> None:
-        gains = [self.like + (float(gain.ln()) if gain else math.log(_TINY)) for gain in step.gains]
-        if key in self.bound.norms:
-            op = self.bound.graph.producers[step.into].op
-            gains = [(self.bound.norms[key](op_with(op, self.constants)) + _TINY).log()]
-        terms = [_log_of_largest(self.balls[x]) + 2 * gain for x, gain in zip(step.balls, gains, strict=True)]
-        logs = torch.stack(terms or [self.like + 2 * math.log(_TINY)])
-        self.balls[step.into] = _log_of_largest(logs) if step.orthogonal else logs.logsumexp(0)
-
-    def _map(self, step: Map) -> None:
-        fibres = self.fibres.get(step.space.torus)  # type: ignore[arg-type]
-        images = []
-        for ball, matrix in matrices_of(step, self.constants, fibres, self.like).items():
-            size = _peak(matrix)
-            matrix = matrix / size
-            if ball:
-                logs = step.space.largest(self.balls[ball], ball)
-                scale = logs.max().item()
-                image = (matrix * (logs - scale).clamp(min=-60).exp()) @ matrix.mH
-            else:
-                joint, scale = self._everywhere(step.leaving) if step.leaving else self.joint, self.scale
-                image = (
-                    product(product(matrix, joint), matrix.mH) if not step.leaving else _summed(matrix, joint)
-                )
-            images.append((image, scale + 2 * math.log(size)))
-        scale = max(own for _, own in images)
-        joint = sum((image * math.exp(own - scale) for image, own in images), self.like)
-        joint = step.space.folded(joint, step.stride) if len(joint) > 1 else joint
-        size = _peak(joint.diagonal(dim1=-2, dim2=-1))
-        self.joint, self.scale = joint / size, scale + math.log(size)
+def _link_with(link: Link, constants: Constants) -> Link:
+    op, stencil = op_with(link.node.op, constants), link.stencil
+    if stencil and isinstance(op, Weighted):
+        stencil = replace(stencil, weight=op.weight.tensor.reshape(stencil.weight.shape))
+    elif op is link.node.op:
+        return link
+    return Link(replace(link.node, op=op), stencil, link.spacing)
 
 
-def _summed(matrices: Tensor, joint: Tensor) -> Tensor:
-    """The sum over frequencies of T X T', as one product."""
-    left, right = (part.transpose(0, 1).flatten(1) for part in (product(matrices, joint), matrices))
-    return (left @ right.mH).real[None]
+class _Training(Policy):
+    """One pass, at some of the frequencies."""
+
+    def __init__(self, bound: EllipsoidBound) -> None:
+        super().__init__(bound.like, outward=False)
+        self.bound = bound
+        self.fibres = {torus: each.draw(bound.random) for torus, each in bound.samplers.items()}
+
+    def matrix(self, step: Map) -> Matrix:
+        fibres = self.fibres[step.space.torus] if step.space.rank else step.space.fibres()
+        matrices = step.matrices(fibres, self.like)
+        peaks = {key: _peak(matrix) for key, matrix in matrices.items()}
+        return Matrix(peaks, lambda _: {key: matrix / peaks[key] for key, matrix in matrices.items()})
+
+    def ratio(self, step: Share) -> Tensor:
+        return self.bound.splits[self.bound.keys[step]].exp()
+
+    def multiplier(self, step: Enclose, joint: Block) -> tuple[Tensor, Grow]:
+        note = self.bound.samplers[step.space.torus].note if step.space.rank else lambda tops: None
+        return self.bound.enclosures[self.bound.keys[step]](joint.tensor, note)
+
+    def take(self, blocks: Blocks, key: Value | None) -> Block:
+        """The plan of last resort gives each reader the whole of a ball."""
+        return blocks[key]
+
+    def largest(self, entries: Tensor) -> Tensor:
+        return soft_max(entries) if entries.numel() > 1 else entries.reshape(())
+
+    def everywhere(self, space: Space, joint: Tensor) -> Tensor:
+        return self.bound.samplers[space.torus].spread(joint)
 
 
 def _peak(tensor: Tensor) -> float:
     tensor = tensor.detach().resolve_conj()
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).abs().max().item() + _TINY
-
-
-def _log_of_largest(logs: Tensor) -> Tensor:
-    if logs.numel() == 1:
-        return logs.reshape(())
-    top = logs.detach().max()
-    return soft_max((logs - top).exp()).log() + top

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lipcheck.proof.ellipsoid.interpreter import Grow
 from lipcheck.proof.ellipsoid.steps import Enclose
 
 _LEAST_HEADROOM = 2e-3
@@ -38,7 +40,7 @@ def _top_eigenvalue(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return soft_max(values), values.detach()[:, -1]
 
 
-class _Growth(torch.autograd.Function):
+class _SolvedGrowth(torch.autograd.Function):
     """P' A^-1 P for a positive definite A. Its gradient needs two products, and no second solve."""
 
     @staticmethod
@@ -54,7 +56,7 @@ class _Growth(torch.autograd.Function):
         return by_rows @ solved.mH / -2, by_rows
 
 
-class Enclosure(nn.Module):
+class TrainedMultiplier(nn.Module):
     """D = s d, with d = exp(`log_ratios`) diag(X) / uncertainty, and s a free factor above the least allowed.
 
     As d follows diag(X), rescaling a neuron's incoming and outgoing weights leaves the best ratios alone.
@@ -80,26 +82,19 @@ class Enclosure(nn.Module):
         self.profile = self.profile.lerp(diagonal / diagonal.mean(), 1 - _MEMORY)
         return self.profile * (diagonal.mean() / self.profile.mean())
 
-    def forward(self, joint: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The new joint, the free entries of the ball D, and how near X comes to D at each frequency."""
+    def forward(self, joint: Tensor, note: Callable[[Tensor], None]) -> tuple[Tensor, Grow]:
+        """As `Policy.multiplier`. `note` is told how near X comes to D at each frequency."""
         step, like = self.step, self.log_ratios
-        count, first, groups = len(step.groups), step.first_kept, step.groups.to(like.device)
-        uncertainty = (step.uncertainty / step.uncertainty.max()).to(like)
         ratios = self.log_ratios.clamp(-_WIDEST_LOG_RATIO, _WIDEST_LOG_RATIO).exp()
-        shape = self._diagonal(joint, groups) * ratios
-        roots = (uncertainty.sqrt() * shape.rsqrt())[groups]
-        rows = roots[:, None] * joint[:, :count]
-        inner = rows[..., :count] * roots
-        top, tops = _top_eigenvalue(inner)
-        level = top + _NEGLIGIBLE
-        if first == step.width:
-            return joint[:, first:, first:], level * shape, tops
-        level = level * (1 + _LEAST_HEADROOM + self.log_headroom.exp())
-        gap = level * torch.eye(count, dtype=like.dtype, device=like.device) - inner
-        joint, ball = joint[:, first:, first:] + _Growth.apply(gap, rows[..., first:]), level * shape
-        if step.centre is None or step.radius is None:
-            return joint, ball, tops
-        others = (0, step.width - count)
-        scales = nn.functional.pad(step.centre.to(like), others, value=1.0)
-        noise = ball * step.radius.to(like).square() / uncertainty.clamp(min=1e-20)
-        return joint * (scales[:, None] * scales) + nn.functional.pad(noise, others).diag_embed(), ball, tops
+        shape = self._diagonal(joint, step.groups.to(like.device)) * ratios
+
+        def grow(inner: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+            top, tops = _top_eigenvalue(inner)
+            note(tops)
+            if not rows.numel():
+                return top + _NEGLIGIBLE, rows.new_zeros(())
+            level = (top + _NEGLIGIBLE) * (1 + _LEAST_HEADROOM + self.log_headroom.exp())
+            gap = level * torch.eye(inner.shape[-1], dtype=like.dtype, device=like.device) - inner
+            return level, _SolvedGrowth.apply(gap, rows)
+
+        return step.natural_roots.to(like) * shape.rsqrt(), grow

@@ -3,34 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from lipcheck.proof.ellipsoid.spaces import Space, Torus, grid
+from lipcheck.proof.ellipsoid.spaces import Torus, grid
 
 _EARLIER, _LOWER = 0.8, 0.7
 """How much less a frequency matters for each step before the last, and each place below the top."""
-
-
-@dataclass(frozen=True, eq=False)
-class Fibres:
-    """Angles on a torus's last grid, one row for each fibre."""
-
-    torus: Torus
-    angles: Tensor
-
-    def waves(self, space: Space, offsets: Tensor) -> Tensor:
-        """exp(i angle . offset) on the grid of `space`, laid out as `Space.frequencies` is."""
-        turns = grid([2 * math.pi * torch.arange(count) for count in space.aliases])
-        angles = ((self.angles[:, None] + turns) / torch.tensor(space.aliases)).flatten(0, 1)
-        return torch.exp(1j * (angles @ offsets.T.to(angles)))
-
-    def spread(self, joint: Tensor) -> Tensor:
-        """For each fibre of the torus, the matrix of the nearest of these."""
-        gaps = (_all_angles(self.torus)[:, None] - self.angles).cos().sum(-1)
-        return joint.expand(len(self.angles), -1, -1)[gaps.argmax(1).to(joint.device)]
 
 
 def _all_angles(torus: Torus) -> Tensor:
@@ -47,16 +27,21 @@ class Sampler:
         self.torus, self.count = torus, count
         self.takes_all = torus.fibre_count <= count and not any_size
         self.always = _all_angles(torus)[: int(pooled)]
-        self.angles, self.worst = self.always, torch.zeros(0)
+        self.angles, self.worst = _all_angles(torus) if self.takes_all else self.always, torch.zeros(0)
 
-    def draw(self, random: torch.Generator) -> Fibres:
-        if self.takes_all:
-            return Fibres(self.torus, _all_angles(self.torus))
-        kept = self.worst.topk(min(len(self.worst), self.count // 2)).indices
-        lattice = _lattice(len(self.torus.points), self.count - len(kept), random)
-        self.angles = torch.cat([self.angles[kept], lattice, self.always])
-        self.worst = torch.zeros(len(self.angles))
-        return Fibres(self.torus, self.angles)
+    def draw(self, random: torch.Generator) -> Tensor:
+        """The fibres for one pass, as in `Space.fibres`. They need not lie on the grid."""
+        if not self.takes_all:
+            kept = self.worst.topk(min(len(self.worst), self.count // 2)).indices
+            lattice = _lattice(len(self.torus.points), self.count - len(kept), random)
+            self.angles = torch.cat([self.angles[kept], lattice, self.always])
+            self.worst = torch.zeros(len(self.angles))
+        return self.angles * torch.tensor(self.torus.points) / math.pi
+
+    def spread(self, joint: Tensor) -> Tensor:
+        """For each fibre of the torus, the matrix of the nearest that was drawn."""
+        gaps = (_all_angles(self.torus)[:, None] - self.angles).cos().sum(-1)
+        return joint.expand(len(self.angles), -1, -1)[gaps.argmax(1).to(joint.device)]
 
     def note(self, tops: Tensor) -> None:
         """Takes the top eigenvalue at each frequency. Later steps count for more: the last is the bound."""

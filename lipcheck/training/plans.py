@@ -10,8 +10,8 @@ from decimal import Decimal
 from lipcheck.graph import EVERYTHING, Box, Choices, NoBound, Node, Value
 from lipcheck.ops import Activation
 from lipcheck.proof.ellipsoid.bounds import RESOLUTIONS
-from lipcheck.proof.ellipsoid.planner import Limits, plan_for
-from lipcheck.proof.ellipsoid.program import Program, Sector
+from lipcheck.proof.ellipsoid.planner import Capacity, plan_for
+from lipcheck.proof.ellipsoid.sectors import Sector, SectorGraph
 from lipcheck.proof.ellipsoid.steps import Combine, Plan
 from lipcheck.proof.layerwise import Layerwise
 from lipcheck.proof.problem import Problem
@@ -19,12 +19,17 @@ from lipcheck.proof.sizes.readings import Readings
 from lipcheck.proof.sizes.rules import for_frequencies
 from lipcheck.training.ellipsoid import pass_work
 
-_LADDER = [Limits(1024, 2**25, 128), Limits(512, 2**22, 128), Limits(128, 2**20, 128), Limits(32, 2**18, 32)]
+_LADDER = [
+    Capacity(1024, 2**25, 128),
+    Capacity(512, 2**22, 128),
+    Capacity(128, 2**20, 128),
+    Capacity(32, 2**18, 32),
+]
 """Tried in turn until a pass costs at most `_MOST_PASS_WORK`."""
 _MOST_PASS_WORK = 1e10
 
 
-class _AnyWeights(Program):
+class _AnyWeights(SectorGraph):
     """Which units are stable on a region changes as they train, so an activation has all its slopes."""
 
     def _rewritten(self, node: Node) -> Iterator[Node]:
@@ -45,8 +50,8 @@ def plan_of(problem: Problem, layerwise: Layerwise, choices: Choices) -> Plan:
     if problem.any_size:
         followed = for_frequencies(layerwise, Readings(problem.graph, problem.resized))
         ladder = [replace(limits, resolution=min(RESOLUTIONS)) for limits in ladder]
-    program = _AnyWeights(followed, choices)
-    plans = (plan_for(program, limits) for limits in ladder)
+    sectors = _AnyWeights(followed, choices)
+    plans = (plan_for(sectors, limits) for limits in ladder)
     return next((plan for plan in plans if plan and pass_work(plan) <= _MOST_PASS_WORK), _by_gains(layerwise))
 
 

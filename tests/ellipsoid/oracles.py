@@ -6,7 +6,7 @@ import torch
 
 from lipcheck.ops import Activation
 from lipcheck.proof.ellipsoid import bounds
-from lipcheck.proof.ellipsoid.program import Program
+from lipcheck.proof.ellipsoid.sectors import SectorGraph
 from tests.norms import searching
 
 
@@ -24,8 +24,8 @@ def direction_bounds(layerwise, directions, *, tune):
     return bounds.direction_bounds(layerwise, directions, searching(tight=tune).choices, tuned=tune)
 
 
-def program_of(layerwise):
-    return Program(layerwise, searching().choices)
+def sectors_of(layerwise):
+    return SectorGraph(layerwise, searching().choices)
 
 
 class Linearised:

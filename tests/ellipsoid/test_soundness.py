@@ -8,12 +8,12 @@ import pytest
 import torch
 from torch import nn
 
-from lipcheck.proof.ellipsoid.planner import Limits, plan_for
+from lipcheck.proof.ellipsoid.planner import Capacity, plan_for
 from lipcheck.proof.ellipsoid.steps import Enclose
 from lipcheck.rounding import root
 from lipcheck.search.ellipsoid.multipliers import Choice, closed_form
 from lipcheck.search.ellipsoid.search import Search, quick_recipes, trial
-from tests.ellipsoid.oracles import Linearised, closed_form_bound, direction_bounds, program_of, tuned_bound
+from tests.ellipsoid.oracles import Linearised, closed_form_bound, direction_bounds, sectors_of, tuned_bound
 from tests.graphs import layerwise_of
 from tests.models import Lambda, linear_of, random_mlp
 from tests.oracles import jacobian_norm
@@ -21,7 +21,7 @@ from tests.random_models import random_model
 from tests.seeds import seeds
 
 SEEDS = seeds(9)
-BY_FREQUENCY, BY_ENTRY, CRAMPED = Limits(256, 2**24, 0), Limits(2048, 2**26, 2048), Limits(4, 2**12, 0)
+BY_FREQUENCY, BY_ENTRY, CRAMPED = Capacity(256, 2**24, 0), Capacity(2048, 2**26, 2048), Capacity(4, 2**12, 0)
 
 
 def random_cnn(seed, *, linear=False):
@@ -72,7 +72,7 @@ def random_cnn(seed, *, linear=False):
 
 def proved_bounds(layerwise, *, search=False):
     for limits in (BY_FREQUENCY, BY_ENTRY, CRAMPED):
-        if plan := plan_for(program_of(layerwise), limits):
+        if plan := plan_for(sectors_of(layerwise), limits):
             outcomes = [trial(plan, recipe, "cpu") for recipe in quick_recipes(plan, "cpu")]
             assert outcomes[0], "the closed form always has a proof"
             if search and limits is BY_FREQUENCY:
@@ -114,7 +114,7 @@ def test_the_crop_between_two_convolutions_counts():
 @pytest.mark.parametrize("spread", [0.0, 1.0, 1e3, math.nan])
 def test_bad_choices_give_a_loose_bound_or_none(headroom, spread):
     layerwise = layerwise_of(Lambda(lambda x, f: x.softmax(1) + f(x), random_mlp(3, 4, 3)), (1, 3))
-    plan = plan_for(program_of(layerwise), BY_ENTRY)
+    plan = plan_for(sectors_of(layerwise), BY_ENTRY)
     choices = {
         step: Choice(
             headroom, spread * torch.arange(step.count).double().sin() if isinstance(step, Enclose) else None

@@ -13,11 +13,11 @@ from torch import nn
 
 import lipcheck
 from lipcheck.progress import listen
-from lipcheck.proof.ellipsoid.planner import Limits, plan_for
+from lipcheck.proof.ellipsoid.planner import Capacity, plan_for
 from lipcheck.rounding import root
 from lipcheck.search.ellipsoid.multipliers import closed_form
 from lipcheck.search.ellipsoid.search import trial
-from tests.ellipsoid.oracles import Linearised, closed_form_bound, direction_bounds, program_of, tuned_bound
+from tests.ellipsoid.oracles import Linearised, closed_form_bound, direction_bounds, sectors_of, tuned_bound
 from tests.graphs import layerwise_of
 from tests.models import Lambda, linear_of, random_mlp
 
@@ -57,7 +57,7 @@ def test_the_closed_form_on_a_relu_chain_is_eclipse_fast():
         x = 4 * p**2 * torch.linalg.inv(4 * p * torch.eye(9) - x)
     expected = torch.linalg.eigvalsh(last @ x @ last.T)[-1].sqrt().item()
     layerwise = layerwise_of(model, (1, 5))
-    plan = plan_for(program_of(layerwise), Limits(64, 2**20, 64))
+    plan = plan_for(sectors_of(layerwise), Capacity(64, 2**20, 64))
     assert float(root(trial(plan, closed_form(plan), "cpu").block.peak)) == pytest.approx(expected, rel=1e-7)
     assert closed_form_bound(layerwise) < expected
 

@@ -14,15 +14,16 @@ from torch import Tensor
 
 from lipcheck.graph.box import TINY
 from lipcheck.graph.choices import Choices, Unproved, entry
-from lipcheck.proof.ellipsoid.check import Block, check_plan
-from lipcheck.proof.ellipsoid.planner import Limits, plan_for
-from lipcheck.proof.ellipsoid.program import Program
+from lipcheck.proof.ellipsoid.check import check_plan
+from lipcheck.proof.ellipsoid.interpreter import Block
+from lipcheck.proof.ellipsoid.planner import Capacity, plan_for
+from lipcheck.proof.ellipsoid.sectors import SectorGraph
 from lipcheck.proof.ellipsoid.steps import Plan
 from lipcheck.proof.layerwise import Layerwise
 from lipcheck.rounding import error_of, float_above, root
 
 MOST_ATTEMPTS = 4
-WIDEST = Limits(width=2048, entries=2**27, unrolled=2048)
+WIDEST = Capacity(width=2048, entries=2**27, unrolled=2048)
 MOST_WORK = 1.5e13
 RESOLUTIONS = (256, 128, 64, 48, 32, 24, 16, 12, 8)
 
@@ -33,7 +34,7 @@ class Attempt:
 
     number: int
     layerwise: Layerwise
-    plan_within: Callable[[Limits], Plan | None]
+    plan_within: Callable[[Capacity], Plan | None]
     any_size: bool
     tuned: bool
     """Whether a long search is wanted here, if at all."""
@@ -72,15 +73,15 @@ def _proved(
     directions: Tensor | None,
     any_size: bool = False,
 ) -> Iterator[Block]:
-    program = cache(lambda: Program(layerwise, choices.at("explicit")))
-    plan_within = cache(lambda limits: plan_for(program(), limits, directions))
+    sectors = cache(lambda: SectorGraph(layerwise, choices.at("explicit")))
+    plan_within = cache(lambda limits: plan_for(sectors(), limits, directions))
     for number in range(MOST_ATTEMPTS):
         if not (
             answer := choices.at(number).ask(Attempt(number, layerwise, plan_within, any_size, tuned, known))
         ):
             return
         with suppress(Unproved):
-            limits = Limits(*entry(answer, "limits", (4,), torch.int64).clamp(min=0).tolist())
+            limits = Capacity(*entry(answer, "limits", (4,), torch.int64).clamp(min=0).tolist())
             fits = all(map(operator.le, astuple(limits)[:3], astuple(WIDEST)))
             plan = (
                 plan_within(limits)

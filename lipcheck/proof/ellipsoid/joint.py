@@ -13,12 +13,12 @@ from lipcheck.graph import Graph, Shape, Value
 from lipcheck.ops import Affine, Box, Conv, Reshape
 from lipcheck.proof.ellipsoid.pullback import Link
 from lipcheck.proof.ellipsoid.spaces import FLAT, Pitch, Space, product, quotient
-from lipcheck.proof.ellipsoid.steps import Enclose, Map, Share, Step
+from lipcheck.proof.ellipsoid.steps import Enclose, Map, PlanStep, Share
 from lipcheck.rounding import error_of
 
 
 @dataclass(frozen=True)
-class Place:
+class Seat:
     """How a tensor lies in the joint."""
 
     spacing: Pitch = ()
@@ -33,9 +33,9 @@ class Joint:
     """Linear nodes wait in `links` until something else needs X. A tensor not in `live` is a ball."""
 
     def __init__(self, graph: Graph) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[PlanStep] = []
         self.uses = Counter([*(value for node in graph.nodes for value in node.inputs), *graph.outputs])
-        self.live: dict[Value, Place] = {}
+        self.live: dict[Value, Seat] = {}
         self.space = FLAT
         self.leaving: Space | None = None
         self.held: list[Value] = []
@@ -58,12 +58,12 @@ class Joint:
         if not self.uses[value]:
             self.live.pop(value, None)
 
-    def admit(self, ball: Value, place: Place) -> None:
+    def admit(self, ball: Value, place: Seat) -> None:
         self.balls.append(ball)
         self.live[ball] = place
         self.make_room(ball, place.spacing)
 
-    def link(self, link: Link, place: Place) -> None:
+    def link(self, link: Link, place: Seat) -> None:
         self.links.append(link)
         self.live[link.node.output] = place
         self.make_room(link.node.output, place.spacing)
@@ -88,7 +88,7 @@ class Joint:
         if torus := self.space.torus:
             torus.pitch = product(self.space.pitch, stride)
             self.space = Space(torus, torus.pitch)
-        self.live = {v: Place(quotient(p.spacing, stride), p.clean) for v, p in self.live.items()}
+        self.live = {v: Seat(quotient(p.spacing, stride), p.clean) for v, p in self.live.items()}
         self.held, self.balls, self.links, self.leaving = list(self.live), [], [], None
 
     def _no_stride(self) -> Pitch:
@@ -114,7 +114,7 @@ class Joint:
         radius = torch.maximum(hi - centre, centre - lo) * (1 + error_of(1))
         self.settle([x])
         self.held.insert(0, y)
-        place = Place(quotient(product(spacing, space.pitch), self.space.pitch), masked)
+        place = Seat(quotient(product(spacing, space.pitch), self.space.pitch), masked)
         self.live = {y: place, **self.live}
         self.steps.append(Enclose(self.space, self._width(), torch.arange(len(lo)), centre, radius))
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from lipcheck.graph import Node, Value
 from lipcheck.graph.box import exact
 from lipcheck.ops import Affine, Box, Conv, Dense, Diagonal, MaxPool, Resample, Sum, Weighted
-from lipcheck.proof.ellipsoid.joint import Joint, Place
-from lipcheck.proof.ellipsoid.program import Program, Sector
+from lipcheck.proof.ellipsoid.joint import Joint, Seat
 from lipcheck.proof.ellipsoid.pullback import FLAT_OPS, Link, Stencil, acts_on_channels, stencil_of
+from lipcheck.proof.ellipsoid.sectors import Sector, SectorGraph
 from lipcheck.proof.ellipsoid.spaces import FLAT, Pitch, Space, Torus, product
 from lipcheck.proof.ellipsoid.steps import Combine, Map, Plan, Pool, Project, Rescale
 from lipcheck.rounding import float_above, root
@@ -23,7 +23,7 @@ _LONGEST_FUNNEL = 32
 
 
 @dataclass(frozen=True)
-class Limits:
+class Capacity:
     width: int
     """The most coordinates in the joint."""
     entries: int
@@ -34,23 +34,23 @@ class Limits:
     """For a bound at every size, the grid's points for each step that a filter reaches. Otherwise 0."""
 
 
-def plan_for(program: Program, limits: Limits, directions: Tensor | None = None) -> Plan | None:
+def plan_for(sectors: SectorGraph, limits: Capacity, directions: Tensor | None = None) -> Plan | None:
     """None if it would only repeat the scalar rules, or if the outputs reach no flat joint to project."""
-    planner = _Planner(program, limits)
-    for node in program.graph.nodes:
+    planner = _Planner(sectors, limits)
+    for node in sectors.graph.nodes:
         if node not in planner.done:
             planner.take(node)
     result = planner.finish() if directions is None else planner.project(directions)
     steps = tuple(planner.joint.steps)
     if result is None or not any(isinstance(step, Map) for step in steps):
         return None
-    return Plan(program.graph.inputs, steps, result)
+    return Plan(sectors.graph.inputs, steps, result)
 
 
 class _Planner:
-    def __init__(self, program: Program, limits: Limits) -> None:
-        self.program, self.graph, self.limits = program, program.graph, limits
-        self.joint = Joint(program.graph)
+    def __init__(self, sectors: SectorGraph, limits: Capacity) -> None:
+        self.sectors, self.graph, self.limits = sectors, sectors.graph, limits
+        self.joint = Joint(sectors.graph)
         self.done: set[Node] = set()
         self.padded = bool(limits.resolution) or any(_pads(node) for node in self.graph.nodes)
 
@@ -98,7 +98,7 @@ class _Planner:
 
     def _by_gains(self, node: Node) -> None:
         balls = tuple(self.joint.take_ball(self._aligned(value)) for value in node.inputs)
-        gains = tuple(self.program.gains(node))
+        gains = tuple(self.sectors.gains(node))
         self.joint.steps.append(Combine(balls, gains, node.op.orthogonal, node.output))
 
     def _max_pool(self, node: Node, op: MaxPool) -> None:
@@ -228,9 +228,9 @@ class _Planner:
                 self._unmix(each)
             for value in each.inputs:
                 if value not in joint.live:
-                    joint.admit(value, Place())
+                    joint.admit(value, Seat())
             self.done.add(each)
-            joint.link(Link(each), Place(mixed=self._mixes(each)))
+            joint.link(Link(each), Seat(mixed=self._mixes(each)))
         if wide:
             joint.settle()
         return True
@@ -251,7 +251,7 @@ class _Planner:
         joint.park_all_but([value for value in node.inputs if value in joint.live and single][:1])
         if joint.live:
             joint.settle()
-            joint.leaving, joint.space, joint.live = joint.space, FLAT, dict.fromkeys(joint.live, Place())
+            joint.leaving, joint.space, joint.live = joint.space, FLAT, dict.fromkeys(joint.live, Seat())
 
     def _pool(self, node: Node) -> bool:
         """A sum or mean over all positions needs no matrix."""
@@ -269,7 +269,7 @@ class _Planner:
             Pool(joint.space, size, 1 if isinstance(op, Sum) and not op.mean else math.prod(size))
         )
         joint.use(x)
-        joint.space, joint.held, joint.live = FLAT, [node.output], {node.output: Place()}
+        joint.space, joint.held, joint.live = FLAT, [node.output], {node.output: Seat()}
         return True
 
     def _by_frequency(self, node: Node) -> bool:
@@ -299,7 +299,7 @@ class _Planner:
         spacing = joint.live[peers[0]].spacing if peers else fresh.pitch
         for value in node.inputs:
             if value not in joint.live:
-                joint.admit(value, Place(spacing))
+                joint.admit(value, Seat(spacing))
         self._unmix(node)
         self._link_by_frequency(node, stencil)
         return True
@@ -319,7 +319,7 @@ class _Planner:
         joint, x = self.joint, node.inputs[0]
         if stencil is None:
             clean = all(joint.live[value].clean for value in node.inputs)
-            joint.link(Link(node), Place(joint.live[x].spacing, clean, self._mixes(node)))
+            joint.link(Link(node), Seat(joint.live[x].spacing, clean, self._mixes(node)))
             return
         overhang = stencil.overhang(joint.space.size(x), joint.space.size(node.output))
         if (any(overhang) or (self.limits.resolution and stencil.offsets.any())) and not joint.live[x].clean:
@@ -331,7 +331,7 @@ class _Planner:
         pointwise = not stencil.offsets.any() and joint.space.size(x) == joint.space.size(node.output)
         clean = place.clean and pointwise and math.prod(stencil.stride) == 1
         link = Link(node, stencil, place.spacing)
-        joint.link(link, Place(product(place.spacing, stencil.stride), clean, self._mixes(node)))
+        joint.link(link, Seat(product(place.spacing, stencil.stride), clean, self._mixes(node)))
 
 
 def _slides(node: Node) -> bool:

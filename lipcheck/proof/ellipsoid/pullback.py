@@ -1,21 +1,37 @@
-"""Rows of a matrix, multiplied on the right by one linear operator: entry by entry, or at each frequency."""
+"""Rows of a matrix, multiplied on the right by one linear operator: entry by entry, or at each frequency.
+
+Rows are (frequency, row, coordinate), and set the precision. A vector stands for a diagonal matrix, which
+spares the first product.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from lipcheck.graph import Node
-from lipcheck.ops import Add, Concat, Conv, Copying, Dense, Diagonal, Resample, Sum, Taps
-from lipcheck.ops.base import transposed
+from lipcheck.graph import Node, Shape
+from lipcheck.ops import Add, Concat, Conv, Copying, Dense, Diagonal, Resample, Reshape, Sum, Taps, Weighted
 from lipcheck.proof.ellipsoid.spaces import Frequencies, Pitch, Space, grid
 from lipcheck.spectral.grid import window_autocorrelation
 
 FLAT_OPS = (Dense, Conv, Diagonal, Add, Copying, Resample, Sum)
+
+
+def as_matrix(rows: Tensor) -> Tensor:
+    return rows.diag_embed()[None] if rows.dim() == 1 else rows
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, where either may be real, and a may be a diagonal."""
+    if a.dim() == 1:
+        return a[:, None] * b
+    dtype = torch.promote_types(a.dtype, b.dtype)
+    return a.to(dtype) @ b.to(dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,12 +60,19 @@ class Stencil:
         return replace(self, weight=weight)
 
     def pull(self, rows: Tensor, waves: Tensor, *, absolute: bool) -> Tensor:
-        weight = self.weight.double().abs() if absolute else self.weight.double()
+        weight = self.weight.to(rows.real).abs() if absolute else self.weight.to(rows.real)
+        taps = weight.reshape(-1, len(self.offsets)).T
+        if waves.is_complex():
+            symbols = torch.complex(waves.real.to(taps) @ taps, waves.imag.to(taps) @ taps)
+        else:
+            symbols = taps.sum(0, keepdim=True)
         if weight.dim() == 1:
-            return rows * (waves @ weight.to(waves))[:, None, None]
-        symbols = (waves @ weight.flatten(0, 1).T.to(waves)).unflatten(1, (self.groups, -1, weight.shape[1]))
-        grouped = rows.to(waves).unflatten(2, (self.groups, -1)).transpose(1, 2)
-        return (grouped @ symbols).transpose(1, 2).flatten(2)
+            return as_matrix(rows) * symbols[:, None]
+        symbols = symbols.unflatten(1, (self.groups, -1, weight.shape[1]))
+        if self.groups == 1:
+            return matmul(rows, symbols[:, 0])
+        grouped = as_matrix(rows).unflatten(2, (self.groups, -1)).transpose(1, 2)
+        return matmul(grouped, symbols).transpose(1, 2).flatten(2)
 
 
 def stencil_of(node: Node, rank: int) -> Stencil | None:
@@ -119,7 +142,7 @@ class Link:
         return 16 if isinstance(op, Diagonal | Add) else terms + 2
 
     def waves(self, space: Space, frequencies: Frequencies | None) -> Tensor:
-        """The factor on each tap of the stencil at each frequency."""
+        """The factor on each tap of the stencil at each frequency. Real ones are all 1."""
         assert self.stencil
         offsets = self.stencil.offsets * torch.tensor(self.spacing, dtype=torch.long)
         if frequencies and space.rank:
@@ -127,35 +150,61 @@ class Link:
         return torch.ones(1, len(offsets), dtype=torch.float64)
 
     def pull(self, rows: Tensor, space: Space, frequencies: Frequencies | None) -> Sequence[Tensor]:
-        """(frequency, row, coordinate) for each input. Without frequencies, weights count as their sizes."""
+        """The rows for each input. Without frequencies, weights count as their sizes."""
         node, op, absolute = self.node, self.node.op, frequencies is None
         if self.stencil:
             return [self.stencil.pull(rows, self.waves(space, frequencies), absolute=absolute)]
         if isinstance(op, Diagonal):
-            return [rows * space.largest(op.slope.abs() if absolute else op.slope, node.output)]
+            return [rows * space.largest(op.slope.abs() if absolute else op.slope, node.output).to(rows.real)]
         if isinstance(op, Add):
             return [rows, -rows if op.subtract and not absolute else rows]
-        widths = [space.width(value) for value in node.inputs]
+        if isinstance(op, Reshape):
+            return [rows]
+        if isinstance(op, Weighted):
+            weight = op.weight.tensor.to(rows)
+            return [_pull_layer(node, op, weight.abs() if absolute else weight, rows)]
+        rows, widths = as_matrix(rows), [space.width(value) for value in node.inputs]
         if space.torus:
             return rows.split(widths, -1)
         if isinstance(op, Copying):
-            places = op.index(*(value.shape for value in node.inputs)).flatten() + 1
-            gathered = rows.new_zeros(*rows.shape[:2], 1 + sum(widths)).index_add(-1, places, rows)
-            return gathered[..., 1:].split(widths, -1)
-        pulled = _pull_entries(node, rows.reshape(-1, *node.output.shape), absolute=absolute)
-        return [pulled.reshape(*rows.shape[:2], -1)]
+            gathered = rows.new_zeros(*rows.shape[:2], 1 + sum(widths))
+            return gathered.index_add(-1, self._places.to(rows.device), rows)[..., 1:].split(widths, -1)
+        fields, shape = rows.reshape(-1, *node.output.shape), (rows.shape[1], *node.inputs[0].shape)
+        if isinstance(op, Resample):
+            axes = {axis + 1: taps.absolute() if absolute else taps for axis, taps in op.axes.items()}
+            fields = _transposed(Resample(axes, op.label).run, shape, fields, rows.requires_grad)
+        else:
+            assert isinstance(op, Sum)
+            fields = fields.expand(shape) / (widths[0] // node.output.size if op.mean else 1)
+        return [fields.reshape(1, shape[0], -1)]
+
+    @cached_property
+    def _places(self) -> Tensor:
+        assert isinstance(self.node.op, Copying)
+        return self.node.op.index(*(value.shape for value in self.node.inputs)).flatten() + 1
 
 
-def _pull_entries(node: Node, rows: Tensor, *, absolute: bool) -> Tensor:
-    op, shape = node.op, node.inputs[0].shape
-    if isinstance(op, Dense | Conv):
-        weight = op.weight.tensor.double().abs() if absolute else op.weight.tensor.double()
-        if isinstance(op, Dense):
-            return rows @ weight
-        batch = (len(rows) * shape[0], *shape[1:])
-        return transposed(lambda x: op.apply(x, weight), [batch], rows.flatten(0, 1))[0]
-    if isinstance(op, Resample):
-        axes = {axis + 1: taps.absolute() if absolute else taps for axis, taps in op.axes.items()}
-        return transposed(Resample(axes, op.label).run, [(len(rows), *shape)], rows)[0]
-    assert isinstance(op, Sum)
-    return rows.expand(-1, *shape) / (node.inputs[0].size // node.output.size if op.mean else 1)
+def _pull_layer(node: Node, op: Weighted, weight: Tensor, rows: Tensor) -> Tensor:
+    (x,), y = node.inputs, node.output
+    # Some exporters write a dense layer as a convolution that covers its whole input.
+    plain = (
+        not (op.geometry.transposed or any(map(any, op.geometry.padding)))
+        if isinstance(op, Conv)
+        else weight.dim() == 2
+    )
+    if plain and (len(weight), weight[0].numel()) == (y.size, x.size):
+        return matmul(rows, weight.flatten(1)[None])
+    fields = as_matrix(rows).reshape(-1, *y.shape)
+    if isinstance(op, Dense):
+        return (fields @ weight).reshape(1, len(fields), -1)
+    batch, live = (len(fields) * x.shape[0], *x.shape[1:]), rows.requires_grad or weight.requires_grad
+    return _transposed(lambda z: op.apply(z, weight), batch, fields.flatten(0, 1), live).reshape(
+        1, len(fields), -1
+    )
+
+
+def _transposed(linear: Callable[[Tensor], Tensor], shape: Shape, rows: Tensor, live: bool) -> Tensor:
+    """With `live` it keeps gradients. `torch.func` would import a compiler, which takes a second."""
+    with torch.enable_grad():
+        probe = rows.new_zeros(shape).requires_grad_()
+        return torch.autograd.grad((linear(probe) * rows).sum(), probe, create_graph=live)[0]

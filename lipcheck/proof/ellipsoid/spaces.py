@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -39,11 +40,9 @@ class Frequencies:
 
     def waves(self, offsets: Tensor) -> Tensor:
         """exp(i angle . offset) for each frequency and row of offsets. Whole turns are dropped exactly."""
-        waves = torch.ones(len(self.numerators), len(offsets), dtype=torch.complex128)
-        for numerators, shifts, points in zip(self.numerators.T, offsets.T, self.points, strict=True):
-            angles = (numerators[:, None] * shifts % (2 * points)).double() * (math.pi / points)
-            waves = waves * torch.complex(angles.cos(), angles.sin())
-        return waves
+        axes = zip(self.numerators.T, offsets.T, self.points, strict=True)
+        angles = ((tops[:, None] * shifts % (2 * n)).double() * (math.pi / n) for tops, shifts, n in axes)
+        return reduce(torch.mul, (torch.complex(angle.cos(), angle.sin()) for angle in angles))
 
 
 @dataclass(eq=False)
@@ -82,10 +81,11 @@ class Torus:
     def transform(self, field: Tensor) -> Tensor:
         """The sum over positions p of field[..., p] exp(i angle . p), one fibre to each leading index."""
         rank = len(self.points)
-        field = field.to(torch.complex128)
+        field = field.to(field.dtype.to_complex())
         for numerators, points in zip(self.numerators(), self.points, strict=True):
             positions = torch.arange(field.shape[-rank])[:, None]
-            field = field.movedim(-rank, -1) @ Frequencies(numerators[:, None], (points,)).waves(positions).T
+            waves = Frequencies(numerators[:, None], (points,)).waves(positions)
+            field = field.movedim(-rank, -1) @ waves.T.to(field)
         return field.flatten(-rank).movedim(-1, 0)
 
 
@@ -128,13 +128,19 @@ class Space:
             return tensor.expand(value.shape).reshape(-1)
         return largest_along(tensor, len(value.shape), -self.rank - 1).expand(self.width(value))
 
+    def fibres(self) -> Tensor:
+        """One row for each fibre: the numerators of its frequency on the last grid."""
+        return grid(self.torus.numerators() if self.torus else [])
+
     def frequencies(self, fibres: Tensor) -> Frequencies:
         """The frequencies of this grid in some fibres, laid out as (fibre, *aliases)."""
         if not self.torus or not self.rank:
             return Frequencies(grid([]), ())
         points = self.torus.points
+        if math.prod(self.aliases) == 1:
+            return Frequencies(fibres, points)
         turns = grid([2 * n * torch.arange(count) for n, count in zip(points, self.aliases, strict=True)])
-        numerators = grid(self.torus.numerators())[fibres, None] + turns
+        numerators = fibres[:, None] + turns
         return Frequencies(numerators.flatten(0, 1), product(points, self.aliases))
 
     def folded(self, matrices: Tensor, stride: Pitch) -> Tensor:

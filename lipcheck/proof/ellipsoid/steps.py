@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from lipcheck.graph import Shape, Value
-from lipcheck.proof.ellipsoid.pullback import Link
+from lipcheck.proof.ellipsoid.pullback import Link, as_matrix
 from lipcheck.proof.ellipsoid.spaces import FLAT, Frequencies, Pitch, Space
 
 _UNDERFLOW = 1e-250
@@ -25,7 +25,9 @@ _UNDERFLOW = 1e-250
 _OVERHEAD = 5e6
 """The time that any step takes, in floating-point operations."""
 
-Parts = dict[Value | None, Tensor]
+_DOUBLE = torch.zeros((), dtype=torch.float64, device="cpu")
+
+Columns = dict[Value | None, Tensor]
 """The columns of a matrix that multiply each ball, and under None those that multiply the joint."""
 
 
@@ -48,21 +50,26 @@ class Map:
         return sum(map(self.space.width, self.results))
 
     @property
+    def sources(self) -> tuple[Value | None, ...]:
+        return (*self.balls, None) if self.held else self.balls
+
+    @property
     def roundings(self) -> int:
         """T as computed is within this many roundings of `sizes` from the true one."""
         transform = 4 * self.held[0].size + 32 * self.leaving.rank if self.leaving else 0
         return transform + len(self.results) + sum(link.roundings(self.space) + 2 for link in self.links)
 
-    def matrices(self, fibres: Tensor) -> Parts:
-        parts = self._pulled(self.space.frequencies(fibres))
-        if self.leaving and self.leaving.torus:
-            torus = self.leaving.torus
-            parts[None] = torus.transform(self._fields(parts[None])) * torus.shares().sqrt()[:, None, None]
+    def matrices(self, fibres: Tensor, like: Tensor = _DOUBLE) -> Columns:
+        """T as (frequency, row, coordinate), with gradients for any weights that ask for them."""
+        parts = self._pulled(self.space.frequencies(fibres), like)
+        if self.leaving and (torus := self.leaving.torus):
+            shares = torus.shares().sqrt().to(like)
+            parts[None] = torus.transform(self._fields(parts[None])) * shares[:, None, None]
         return parts
 
-    def sizes(self) -> Parts:
+    def sizes(self) -> Columns:
         """At least |T| at any frequency, and the same sum of products with every term made positive."""
-        parts = {source: part[0] for source, part in self._pulled(None).items()}
+        parts = {source: part[0] for source, part in self._pulled(None, _DOUBLE).items()}
         if self.leaving and self.leaving.torus:
             share = self.leaving.torus.shares().max()
             parts[None] = self._fields(parts[None]).flatten(2).sum(2) * share.sqrt()
@@ -73,30 +80,31 @@ class Map:
         (value,) = self.held
         return rows.reshape(self.width, self.leaving.width(value), *self.leaving.size(value))
 
-    def _pulled(self, frequencies: Frequencies | None) -> Parts:
+    def _pulled(self, frequencies: Frequencies | None, like: Tensor) -> Columns:
         rows: dict[Value, Tensor] = {}
 
         def collect(value: Value, more: Tensor) -> None:
             more = more + _UNDERFLOW if frequencies is None else more
-            rows[value] = rows[value] + more if value in rows else more
+            rows[value] = as_matrix(rows[value]) + as_matrix(more) if value in rows else more
 
         def rows_of(value: Value) -> Tensor:
-            if value in rows:
-                return rows.pop(value)
-            return torch.zeros(1, self.width, self.space.width(value), dtype=torch.float64)
+            return (
+                rows.pop(value) if value in rows else like.new_zeros(1, self.width, self.space.width(value))
+            )
 
-        identity = torch.eye(self.width, dtype=torch.float64)[None]
-        widths = [self.space.width(value) for value in self.results]
-        for value, columns in zip(self.results, identity.split(widths, -1), strict=True):
+        identity, widths = like.new_ones(self.width), [self.space.width(value) for value in self.results]
+        starts = as_matrix(identity).split(widths, -1) if len(widths) > 1 else [identity]
+        for value, columns in zip(self.results, starts, strict=True):
             collect(value, columns)
         for link in reversed(self.links):
             pulled = link.pull(rows_of(link.node.output), self.space, frequencies)
             for value, more in zip(link.node.inputs, pulled, strict=True):
                 collect(value, more)
-        parts: Parts = {ball: rows_of(ball) for ball in self.balls}
+        parts: Columns = {ball: as_matrix(rows_of(ball)) for ball in self.balls}
         if self.held:
-            blocks = [rows_of(value) for value in self.held]
-            parts[None] = torch.cat([block.expand(max(map(len, blocks)), -1, -1) for block in blocks], -1)
+            blocks = [as_matrix(rows_of(value)) for value in self.held]
+            blocks = [block.expand(max(map(len, blocks)), -1, -1) for block in blocks]
+            parts[None] = torch.cat(blocks, -1) if len(blocks) > 1 else blocks[0]
         return parts
 
 
@@ -108,9 +116,10 @@ class Pool:
     size: Shape
     divisor: int
 
+    @cached_property
     def weights(self) -> Tensor:
         assert self.space.torus
-        response = self.space.torus.transform(torch.ones(1, *self.size)).abs().flatten() / self.divisor
+        response = self.space.torus.transform(_DOUBLE.new_ones(1, *self.size)).abs().flatten() / self.divisor
         return response.square() * self.space.torus.shares()
 
 
@@ -141,6 +150,17 @@ class Enclose:
     @property
     def first_kept(self) -> int:
         return len(self.groups) if self.into else 0
+
+    @cached_property
+    def scales(self) -> Tensor:
+        """What an activation multiplies each coordinate of the joint by."""
+        assert self.centre is not None
+        return torch.cat([self.centre, self.centre.new_ones(self.width - len(self.centre))])
+
+    @cached_property
+    def natural_roots(self) -> Tensor:
+        """D^-1/2 up to a factor, for the D that follows the uncertainty alone."""
+        return (self.uncertainty / self.uncertainty.max()).sqrt()
 
     @cached_property
     def uncertainty(self) -> Tensor:
@@ -188,7 +208,7 @@ class Project:
     into: Value
 
 
-Step = Map | Pool | Enclose | Share | Rescale | Combine | Project
+PlanStep = Map | Pool | Enclose | Share | Rescale | Combine | Project
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,7 +216,7 @@ class Plan:
     """Each input starts as the ball 1. The steps leave `result`, which is the bound squared."""
 
     inputs: tuple[Value, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[PlanStep, ...]
     result: Value
 
     @cached_property

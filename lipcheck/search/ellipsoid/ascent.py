@@ -26,7 +26,7 @@ from lipcheck.proof.ellipsoid.steps import (
     Rescale,
     Share,
 )
-from lipcheck.search.ellipsoid.linear import LOG_ZERO, Carrier, Scaled, cast, log_of, spread_rows
+from lipcheck.search.ellipsoid.linear import LOG_ZERO, Carrier, LogScaled, cast, log_of, spread_rows
 from lipcheck.search.ellipsoid.multipliers import Choice, Recipe
 
 _OVERSHOOT = 0.6
@@ -79,7 +79,7 @@ class _Follow(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class _Ball:
+class _Lengths:
     """The length of each group, and fixed factors on the entries. Both are logarithms, and broadcast."""
 
     lengths: Tensor
@@ -118,7 +118,7 @@ class Ascent:
         heading = self.headings.setdefault(None, _Heading(start.new_ones(1, len(inputs), 1), inputs))
         lengths = log_of(_Follow.apply(start.exp()[None], heading, stir).flatten().abs())
         self.balls = {
-            x: _Ball(n, start.new_zeros(())) for x, n in zip(self.plan.inputs, lengths, strict=True)
+            x: _Lengths(n, start.new_zeros(())) for x, n in zip(self.plan.inputs, lengths, strict=True)
         }
         self.joint, self.scale = self.like, 0.0
         self.marks: dict[Enclose | Share, tuple[Tensor, Tensor]] = {}
@@ -127,7 +127,7 @@ class Ascent:
                 case Map():
                     self._map(step)
                 case Pool():
-                    weights = cast(step.weights().sqrt(), self.like)
+                    weights = cast(step.weights.sqrt(), self.like)
                     self.joint = torch.tensordot(weights, self.joint.real, 1)[None]
                 case Enclose():
                     self._enclose(step)
@@ -135,12 +135,12 @@ class Ascent:
                     ball = self.balls[step.ball]
                     self.marks[step] = kept, given = ball.lengths.clone(), ball.lengths.clone()
                     self.balls |= {
-                        step.ball: _Ball(kept, ball.factors),
-                        step.into: _Ball(given, ball.factors),
+                        step.ball: _Lengths(kept, ball.factors),
+                        step.into: _Lengths(given, ball.factors),
                     }
                 case Rescale():
                     ball = self.balls.pop(step.ball)
-                    self.balls[step.into] = _Ball(ball.lengths, ball.factors + log_of(step.factors))
+                    self.balls[step.into] = _Lengths(ball.lengths, ball.factors + log_of(step.factors))
                 case Combine():
                     self._combine(step)
                 case Project():
@@ -164,7 +164,7 @@ class Ascent:
         }
 
     def _keep(self, value: Value, lengths: Tensor) -> None:
-        self.balls[value] = _Ball(lengths, lengths.new_zeros(()))
+        self.balls[value] = _Lengths(lengths, lengths.new_zeros(()))
 
     def _follow(self, key: object, lengths: Tensor, space: Space, groups: Tensor | None = None) -> Tensor:
         if key not in self.headings:
@@ -175,14 +175,14 @@ class Ascent:
         return _Follow.apply(lengths, self.headings[key], self.stir)
 
     def _map(self, step: Map) -> None:
-        sources: dict[Value | None, Scaled] = {key: self._admitted(step, key) for key in step.balls}
+        sources: dict[Value | None, LogScaled] = {key: self._admitted(step, key) for key in step.balls}
         if step.held:
             sources[None] = self.joint, self.scale
         joint, scale = self.carriers[step].push(sources)
         peak = joint.detach().real.abs().max().item() or 1.0
         self.joint, self.scale = joint * (1 / peak), scale + math.log(peak)
 
-    def _admitted(self, step: Map, value: Value) -> Scaled:
+    def _admitted(self, step: Map, value: Value) -> LogScaled:
         ball, space = self.balls.pop(value), step.space
         lengths, groups = ball.lengths.flatten(), space.largest(ball.groups, value)
         if not groups.equal(-space.largest(-ball.groups, value)):

@@ -15,24 +15,24 @@ from lipcheck.ops import Weighted
 from lipcheck.progress import announce
 from lipcheck.proof.ellipsoid.bounds import MOST_WORK, RESOLUTIONS, WIDEST, Attempt
 from lipcheck.proof.ellipsoid.check import Multipliers, Ratio
-from lipcheck.proof.ellipsoid.planner import Limits
+from lipcheck.proof.ellipsoid.planner import Capacity
 from lipcheck.proof.ellipsoid.steps import Plan
 from lipcheck.rounding import root
 from lipcheck.search.ellipsoid.multipliers import Recipe, closed_form, settled
-from lipcheck.search.ellipsoid.search import Outcome, Search, frequency_counts, quick_recipes, trial_work
+from lipcheck.search.ellipsoid.search import Search, Trial, frequency_counts, quick_recipes, trial_work
 from lipcheck.search.proposer import Proposer, propose
 
-_QUICK = Limits(width=1024, entries=2**23, unrolled=128)
+_QUICK = Capacity(width=1024, entries=2**23, unrolled=128)
 _QUICK_WORK, _QUICK_WORK_PER_STEP = 4e9, 2e7
 
 _THOROUGH = (
-    Limits(2048, 2**27, 128),
-    Limits(1024, 2**25, 128),
-    Limits(512, 2**22, 128),
-    Limits(128, 2**18, 128),
+    Capacity(2048, 2**27, 128),
+    Capacity(1024, 2**25, 128),
+    Capacity(512, 2**22, 128),
+    Capacity(128, 2**18, 128),
 )
 """Tried in turn until a proof costs at most `MOST_WORK`."""
-_UNROLLED = Limits(width=2048, entries=2**26, unrolled=2048)
+_UNROLLED = Capacity(width=2048, entries=2**26, unrolled=2048)
 _MOST_UNROLLED_WORK = 1.5e11
 _COVERING_WORK = 3e11
 """A finer grid than this affords would take off less than a thousandth for each layer."""
@@ -44,7 +44,7 @@ _SHARE, _SHARE_BEFORE_BRANCHING = 0.6, 0.35
 _PROOFS = 3
 """A plan is tried only if the clock leaves time to prove it this often."""
 
-Offer = tuple[Limits, Callable[[Any], Answer]]
+Offer = tuple[Capacity, Callable[[Any], Answer]]
 """A plan, and what answers the questions of its steps."""
 
 
@@ -71,7 +71,7 @@ def _following(recipe: Recipe) -> Callable[[Any], Answer]:
     return lambda question: settled(question, recipe[question.step])[0]
 
 
-def _repeating(outcome: Outcome) -> Callable[[Any], Answer]:
+def _repeating(outcome: Trial) -> Callable[[Any], Answer]:
     return lambda question: outcome.answers[question.step]
 
 
@@ -96,14 +96,14 @@ def _quick(question: Attempt, proposer: Proposer) -> Iterator[Offer]:
                 return
 
 
-def _first_within(question: Attempt, ladder: Iterable[Limits], work: float) -> dict[Limits, Plan]:
+def _first_within(question: Attempt, ladder: Iterable[Capacity], work: float) -> dict[Capacity, Plan]:
     plans = ((limits, question.plan_within(limits)) for limits in ladder)
     return next(({limits: plan} for limits, plan in plans if plan and plan.total_work <= work), {})
 
 
 def _finest(
-    question: Attempt, limits: Limits, work: float, frequencies: float = _MOST_FREQUENCIES
-) -> dict[Limits, Plan]:
+    question: Attempt, limits: Capacity, work: float, frequencies: float = _MOST_FREQUENCIES
+) -> dict[Capacity, Plan]:
     """The finest covering grid on which the plan is as wide as on the coarsest, and affordable."""
     ladder = [replace(limits, entries=WIDEST.entries, resolution=points) for points in RESOLUTIONS]
     if not (found := _first_within(question, ladder[-1:], work)):
@@ -118,7 +118,7 @@ def _finest(
     return found
 
 
-def _plans(question: Attempt) -> dict[Limits, Plan]:
+def _plans(question: Attempt) -> dict[Capacity, Plan]:
     """By frequency, and also entry by entry if the feature maps are so small that this is cheap."""
     most = min(MOST_WORK, deadline.affordable(2 / _PROOFS))
     if question.any_size:
@@ -160,7 +160,7 @@ def _tuned(question: Attempt, proposer: Proposer) -> Iterator[Offer]:
     return iter(offers)
 
 
-def _searched(question: Attempt, plans: dict[Limits, Plan], proposer: Proposer) -> dict[Limits, Outcome]:
+def _searched(question: Attempt, plans: dict[Capacity, Plan], proposer: Proposer) -> dict[Capacity, Trial]:
     searches = {limits: Search(plan, proposer.effort.device) for limits, plan in plans.items()}
     task = "Tightening the margins" if question.known is None else "Tightening the bound"
     done, ticks, best = count(), sum(search.ticks for search in searches.values()), question.known

@@ -44,7 +44,7 @@ def _headroom_for(ratios: np.ndarray, crowding: float) -> float:
     return float(1 + gap)
 
 
-class Growth(torch.autograd.Function):
+class CrowdedGrowth(torch.autograd.Function):
     """From K, some rows P and the log of the crowding: log s and P' (s I - K)^-1 P."""
 
     @staticmethod

@@ -11,12 +11,12 @@ from torch import Tensor
 from lipcheck.graph import Value
 from lipcheck.ops import Add, Diagonal
 from lipcheck.proof.ellipsoid.pullback import Link
-from lipcheck.proof.ellipsoid.steps import Map
+from lipcheck.proof.ellipsoid.steps import Columns, Map
 
 LOG_ZERO = -1e4
 _MOST_DIRECTIONS = 256
 
-Scaled = tuple[Tensor, float]
+LogScaled = tuple[Tensor, float]
 """A tensor, and the logarithm of a factor on it."""
 
 
@@ -35,18 +35,19 @@ def spread_rows(directions: Tensor) -> Tensor:
     return rows[torch.linspace(0, len(rows) - 1, min(len(rows), _MOST_DIRECTIONS)).long()]
 
 
-def scaled_matrices(step: Map, like: Tensor) -> dict[Value | None, Scaled]:
-    matrices = {}
-    for key, matrix in step.matrices(torch.arange(step.space.fibre_count)).items():
+def scaled_matrices(step: Map, like: Tensor) -> tuple[dict[Value | None, float], Columns]:
+    """For each source, the largest entry of T, and T over that."""
+    peaks, matrices = {}, {}
+    for key, matrix in step.matrices(step.space.fibres()).items():
         sizes = matrix.abs()
         peak = sizes.max().item() or 1.0
         # Tiny entries would breed subnormal numbers, which are slow.
         matrix = (matrix / peak).where(sizes > peak * torch.finfo(like.dtype).eps ** 1.25, 0)
-        matrices[key] = cast(matrix, like), math.log(peak)
-    return matrices
+        peaks[key], matrices[key] = peak, cast(matrix, like)
+    return peaks, matrices
 
 
-def summed(terms: list[Scaled]) -> Scaled:
+def _summed(terms: list[LogScaled]) -> LogScaled:
     scale = max(own for _, own in terms)
     first, *rest = (term if own == scale else term * math.exp(own - scale) for term, own in terms)
     return sum(rest, first), scale
@@ -57,20 +58,23 @@ class Carrier:
 
     def __init__(self, step: Map, like: Tensor) -> None:
         self.step, self.like, space = step, like, step.space
-        self.matrices = {} if space.torus else scaled_matrices(step, like)
-        frequencies = space.frequencies(torch.arange(space.fibre_count))
+        self.peaks, self.matrices = ({}, {}) if space.torus else scaled_matrices(step, like)
+        frequencies = space.frequencies(space.fibres())
         self.filters = {
             link: (cast(link.stencil.weight, like), cast(link.waves(space, frequencies), like))
             for link in step.links
             if link.stencil
         }
 
-    def push(self, sources: Mapping[Value | None, Scaled]) -> Scaled:
+    def push(self, sources: Mapping[Value | None, LogScaled]) -> LogScaled:
         step, space = self.step, self.step.space
         if not space.torus:
-            images = {key: matrix @ sources[key][0] for key, (matrix, _) in self.matrices.items()}
-            return summed(
-                [(x.real.sum(0)[None], self.matrices[key][1] + sources[key][1]) for key, x in images.items()]
+            images = {key: matrix @ sources[key][0] for key, matrix in self.matrices.items()}
+            return _summed(
+                [
+                    (x.real.sum(0)[None], math.log(self.peaks[key]) + sources[key][1])
+                    for key, x in images.items()
+                ]
             )
         scale = max(own for _, own in sources.values())
         values: dict[Value, Tensor] = {}

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from lipcheck.graph import Answer
-from lipcheck.proof.ellipsoid.check import Multipliers, Ratio, chunks_of, enclosure_error
+from lipcheck.proof.ellipsoid.check import Multipliers, Ratio
+from lipcheck.proof.ellipsoid.interpreter import enclosure_error
 from lipcheck.proof.ellipsoid.steps import Enclose, Plan, Share
-from lipcheck.spectral.cholesky import factor_below
+from lipcheck.spectral.cholesky import CHUNK_ENTRIES, factor_below
 
 _PORTABLE = 1e-10
 """Room for the rounding of logarithms, and of the machine on which a certificate is replayed."""
@@ -56,7 +57,8 @@ def settled(question: Multipliers | Ratio, choice: Choice) -> tuple[Answer, Choi
         weights = weights * (choice.log_weights - choice.log_weights.max()).exp()
     weights = (weights / weights.max()).clamp(min=1e-40).where(step.uncertainty > 0, 0.0)
     roots, count = weights.sqrt().to(joint.tensor.device)[step.groups], len(step.groups)
-    top = _top_eigenvalue(x[:, :count, :count] * (roots[:, None] * roots) for x in chunks_of(joint.tensor))
+    chunks = joint.tensor.split(max(1, CHUNK_ENTRIES // step.width**2))
+    top = _top_eigenvalue(x[:, :count, :count] * (roots[:, None] * roots) for x in chunks)
     if not 0 < top < math.inf:
         return {}, choice
     headroom = max(choice.headroom_over(joint.tensor, top), 1 + 4 * enclosure_error(step) + _PORTABLE)

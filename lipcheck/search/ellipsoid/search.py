@@ -12,8 +12,9 @@ import torch
 
 from lipcheck import deadline
 from lipcheck.graph import Answer, Choices, Unproved
-from lipcheck.proof.ellipsoid.check import Block, check_plan
-from lipcheck.proof.ellipsoid.steps import Enclose, Map, Plan, Project, Step
+from lipcheck.proof.ellipsoid.check import check_plan
+from lipcheck.proof.ellipsoid.interpreter import Block
+from lipcheck.proof.ellipsoid.steps import Enclose, Map, Plan, PlanStep, Project
 from lipcheck.search.ellipsoid.ascent import Ascent
 from lipcheck.search.ellipsoid.multipliers import Recipe, closed_form, settled
 from lipcheck.search.ellipsoid.tuning import Tuner
@@ -45,18 +46,18 @@ _CLOSE_ENOUGH = 1e-3
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Trial:
     """A trial of the proof, by which the search compares recipes."""
 
     block: Block
     choices: Recipe
     """As the trial settled them."""
-    answers: Mapping[Step, Answer]
+    answers: Mapping[PlanStep, Answer]
 
     @property
     def score(self) -> float:
         """The mean logarithm of the bounds."""
-        return (float(self.block.scale.ln()) + self.block.tensor.log().mean().item()) / 2
+        return self.block.mean_log.item() / 2
 
 
 def frequency_counts(plan: Plan) -> list[int]:
@@ -82,9 +83,9 @@ def _climbing(plan: Plan) -> tuple[int, int]:
     return columns, max(_FEWEST_CLIMBS, min(climbs, int(allowed / columns)))
 
 
-def trial(plan: Plan, recipe: Recipe, device: str, tick: Callable[[], None] = lambda: None) -> Outcome | None:
+def trial(plan: Plan, recipe: Recipe, device: str, tick: Callable[[], None] = lambda: None) -> Trial | None:
     found: Recipe = {}
-    answers: dict[Step, Answer] = {}
+    answers: dict[PlanStep, Answer] = {}
 
     def answer(path: str, question: Any) -> Answer:
         tick()
@@ -92,7 +93,7 @@ def trial(plan: Plan, recipe: Recipe, device: str, tick: Callable[[], None] = la
         return answers[question.step]
 
     try:
-        return Outcome(check_plan(plan, Choices(answer, device)), found, answers)
+        return Trial(check_plan(plan, Choices(answer, device)), found, answers)
     except Unproved:
         return None
 
@@ -125,10 +126,10 @@ class Search:
         self.evaluations = evaluations // len(_BARRIERS)
         proofs = len(self.least_headrooms) + len(self.barriers) + 1
         self.ticks = self.climbs + proofs * len(closed_form(plan)) + self.evaluations * len(self.barriers)
-        self.best: Outcome | None = None
+        self.best: Trial | None = None
         self.floor = -math.inf
 
-    def run(self, tick: Callable[[], None]) -> Iterator[Outcome]:
+    def run(self, tick: Callable[[], None]) -> Iterator[Trial]:
         for choices in self._proposals(tick):
             if outcome := trial(self.plan, choices, self.device, tick):
                 yield outcome

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -11,18 +12,58 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lipcheck.proof.ellipsoid.steps import Enclose, Plan, Step
+from lipcheck.graph import Unproved
+from lipcheck.proof.ellipsoid.interpreter import Block, Grow, Matrix, Policy, interpret
+from lipcheck.proof.ellipsoid.steps import Enclose, Map, Plan, PlanStep, Project, Share
 from lipcheck.search.ellipsoid.descent import Sample, descend
-from lipcheck.search.ellipsoid.growth import Variables
+from lipcheck.search.ellipsoid.growth import CrowdedGrowth, Variables
+from lipcheck.search.ellipsoid.linear import scaled_matrices, spread_rows
 from lipcheck.search.ellipsoid.multipliers import Choice, Recipe
-from lipcheck.search.ellipsoid.relaxed import Relaxation
+
+_SHARPNESS = 200
+"""The norm that stands in for the largest of some terms, which has kinks."""
+
+
+class _Tuning(Policy):
+    """The weights are fixed, and the free numbers are read from `point`. `probe` inflates each D."""
+
+    point: Tensor
+    probe: Tensor
+
+    def __init__(self, plan: Plan, variables: dict[PlanStep, Variables], like: Tensor) -> None:
+        super().__init__(like, outward=False)
+        self.variables = variables
+        self.matrices = {step: scaled_matrices(step, like) for step in plan.steps if isinstance(step, Map)}
+
+    def matrix(self, step: Map) -> Matrix:
+        peaks, columns = self.matrices[step]
+        return Matrix(peaks, lambda _: columns)
+
+    def ratio(self, step: Share) -> Tensor:
+        t = self.point[self.variables[step].crowding].exp()
+        self.variables[step].headroom = t.item()
+        return t
+
+    def multiplier(self, step: Enclose, joint: Block) -> tuple[Tensor, Grow]:
+        own = self.variables[step]
+        log_weights = self.point[own.log_weights]
+        log_weights = (log_weights - log_weights.max().item()).clamp(min=-30)
+
+        def grow(inner: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+            log_level, growth = CrowdedGrowth.apply(inner, rows, self.point[own.crowding], own)
+            return (log_level + self.probe[own.log_weights]).exp(), growth
+
+        return (log_weights / 2).exp() * step.natural_roots, grow
+
+    def largest_term(self, terms: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(terms, _SHARPNESS)
 
 
 class Tuner:
     """Minimises log(bound^2) + barrier * sum of log(1 + crowding). `choices` are the best that it has met."""
 
     def __init__(self, plan: Plan, start: Recipe, like: Tensor) -> None:
-        self.variables: dict[Step, Variables] = {}
+        self.variables: dict[PlanStep, Variables] = {}
         entries: list[float] = []
         for step, choice in start.items():
             first = len(entries)
@@ -34,7 +75,11 @@ class Tuner:
             entries.append(math.log(choice.headroom))
         self.point = np.array(entries)
         self.crowdings = [own.crowding for step, own in self.variables.items() if isinstance(step, Enclose)]
-        self.relaxation = Relaxation(plan, self.variables, like)
+        if isinstance(last := plan.steps[-1], Project):
+            plan = replace(
+                plan, steps=(*plan.steps[:-1], replace(last, directions=spread_rows(last.directions)))
+            )
+        self.plan, self.policy = plan, _Tuning(plan, self.variables, like)
         self.best, self.choices = math.inf, start
 
     def descend(self, barrier: float, evaluations: int) -> Iterator[float]:
@@ -48,12 +93,12 @@ class Tuner:
 
     @torch.enable_grad()
     def _evaluate(self, values: np.ndarray, barrier: float) -> Sample:
-        point = torch.tensor(values, requires_grad=True)
-        probe = torch.zeros_like(point, requires_grad=True)
+        self.policy.point = point = torch.tensor(values, requires_grad=True)
+        self.policy.probe = probe = torch.zeros_like(point, requires_grad=True)
         failure = Sample(values, math.inf, np.zeros_like(values), np.ones_like(values))
         try:
-            bound = self.relaxation.run(point, probe)
-        except (torch.linalg.LinAlgError, ArithmeticError):
+            bound = interpret(self.plan, self.policy).mean_log.cpu()
+        except (torch.linalg.LinAlgError, ArithmeticError, Unproved):
             return failure
         value = bound + barrier * torch.nn.functional.softplus(point[self.crowdings]).sum()
         gradient, shares = torch.autograd.grad(value, (point, probe), materialize_grads=True)

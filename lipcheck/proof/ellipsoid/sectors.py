@@ -19,7 +19,7 @@ class Sector(Op):
     slopes: Box
 
 
-class Program:
+class SectorGraph:
     """Its differences include all of the graph's. It is never run."""
 
     def __init__(self, layerwise: Layerwise, choices: Choices) -> None:
