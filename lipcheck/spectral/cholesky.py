@@ -63,7 +63,7 @@ def _cover(members: Tensor, indices: Tensor, level: float, choices: Choices) -> 
     indices, attempts = indices.repeat_interleave(len(matrices) // len(indices)), 0
     while True:
         if level > -math.inf:
-            failed = factor_below(matrices, level)[1]
+            failed = _factor(matrices, level)[1]
             if not failed.any():
                 return level
             if not failed.all():
@@ -75,7 +75,7 @@ def _cover(members: Tensor, indices: Tensor, level: float, choices: Choices) -> 
             if not level < proposed < math.inf:
                 raise Unproved
             level, attempts = proposed, attempts + 1
-            if not factor_below(matrices[likeliest, None], level)[1]:
+            if not _factor(matrices[likeliest, None], level)[1]:
                 break
         if len(matrices) == 1:
             return level
@@ -94,14 +94,31 @@ def margin(matrices: Tensor, level: float) -> Tensor:
 
 def factor_below(matrices: Tensor, level: float) -> tuple[Tensor, Tensor]:
     """Cholesky factors of (level - margin) I - G, and which failed. The rest have no eigenvalue above it."""
-    lowered = level - margin(matrices, level)
-    shifted = matrices.neg()
-    shifted.diagonal(0, -2, -1).add_(lowered.nextafter(lowered.new_tensor(-math.inf)))
-    # The transpose is the conjugate, and LAPACK can factor it where it lies.
-    failure = matrices.new_empty(len(matrices), dtype=torch.int32)
-    torch.linalg.cholesky_ex(shifted.mT, out=(shifted.mT, failure))
-    pivots = shifted.diagonal(0, -2, -1).real
-    return shifted.mH, (failure != 0) | ~((pivots > 0) & pivots.isfinite()).all(-1)
+    upper, failed = _factor(matrices, level)
+    return upper.triu_().mH, failed
+
+
+def _factor(matrices: Tensor, level: float) -> tuple[Tensor, Tensor]:
+    """The factors' adjoints, of which only the upper triangle is written, and which failed.
+
+    A large one goes by blocks of rows, as in LAPACK, but with more of the work in the faster general product.
+    """
+    lowered, order = level - margin(matrices, level), matrices.shape[-1]
+    lowered = lowered.nextafter(lowered.new_tensor(-math.inf))
+    upper, height = torch.empty_like(matrices), 256 if order < 256 else 64 * max(1, order // 1024)
+    failures = matrices.new_empty(-(-order // height), len(matrices), dtype=torch.int32)
+    for top, failure in zip(range(0, order, height), failures, strict=True):
+        rows, above = upper[:, top : top + height, top:], upper[:, :top, top:]
+        torch.neg(matrices[:, top : top + height, top:], out=rows).diagonal(0, -2, -1).add_(lowered)
+        if top:
+            rows.baddbmm_(above[..., :height].mH, above, alpha=-1)
+        corner, rest = rows[..., :height], rows[..., height:].mT
+        # The transpose is the conjugate, and LAPACK can factor it where it lies.
+        torch.linalg.cholesky_ex(corner.mT, out=(corner.mT, failure))
+        if rest.numel():
+            rest.copy_(torch.linalg.solve_triangular(corner.conj(), rest, upper=True, left=False))
+    pivots = upper.diagonal(0, -2, -1).real
+    return upper, failures.any(0) | ~((pivots > 0) & pivots.isfinite()).all(-1)
 
 
 def squared_norms(matrices: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ def real_weight(weight: Tensor) -> Tensor:
 def slabs_of(matrices: Tensor) -> tuple[Tensor, ...]:
     """The batch, turned to be wide, in column slabs, so that a long table never exists whole in float64."""
     wide = matrices if matrices.shape[1] <= matrices.shape[2] else matrices.mT
-    return wide.split(max(512, 4 * CHUNK_ENTRIES // math.prod(wide.shape[:2])), 2)
+    return wide.split(max(512, 2 * CHUNK_ENTRIES // math.prod(wide.shape[:2])), 2)
 
 
 def gram_family(matrices: Tensor, scale: Scale = _UNSCALED) -> tuple[Family, float]:

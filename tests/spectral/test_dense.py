@@ -7,6 +7,7 @@ import torch
 
 from lipcheck.errors import ModelError
 from lipcheck.search.norms import levels
+from lipcheck.spectral.cholesky import factor_below
 from tests.norms import dense_norm, top_eigenvalue_bound
 
 
@@ -171,3 +172,15 @@ def test_cuda_proof_ignores_tf32(monkeypatch):
     weight = gaussian(500, 400, dtype=torch.float32)
     bound = dense_norm(weight.cuda())
     assert bound.lower <= svd_norm(weight) <= bound.upper <= bound.lower * (1 + 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_a_factorization_by_blocks_fails_in_whichever_block_the_level_is_too_low(dtype):
+    rows = gaussian(300, 300, dtype=dtype)
+    matrices = (rows @ rows.mH / 2000).repeat(4, 1, 1)
+    # No entry of the diagonal is too large, so only the links between blocks show the eigenvalue.
+    for matrix, (i, j) in zip(matrices[1:], [(0, 1), (3, 150), (70, 299)], strict=True):
+        matrix[[i, j], [j, i]] += 1
+    factors, failed = factor_below(matrices, 1.0)
+    assert failed.tolist() == [False, True, True, True]
+    assert torch.allclose(factors[0] @ factors[0].mH, torch.eye(300) - matrices[0], rtol=0, atol=1e-10)
