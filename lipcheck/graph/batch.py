@@ -47,8 +47,21 @@ def _run_chunk(graph: Graph, stacks: Sequence[Tensor], layers: Layers) -> list[T
         elif _is_borrowed(first) or len(stacks[0]) == 1:
             results = list(map(torch.stack, zip(*map(stretch.run, *inputs), strict=True)))
         else:
-            results = torch.vmap(stretch.run)(*inputs)
+            results = _run_stacks(stretch, inputs)
         live |= zip(stretch.outputs, results, strict=True)
+    return [live[value] for value in graph.outputs]
+
+
+def _run_stacks(graph: Graph, stacks: Sequence[Tensor]) -> Sequence[Tensor]:
+    """On a small dense network, vmap would double the time."""
+    runs = [run for node in graph.nodes if (run := node.op.for_stacks())]
+    if len(runs) < len(graph.nodes):
+        return torch.vmap(graph.run)(*stacks)
+    live = dict(zip(graph.inputs, stacks, strict=True))
+    for node, run in zip(graph.nodes, runs, strict=True):
+        live[node.output] = run(live[node.inputs[0]])
+        for value in graph.released[node]:
+            del live[value]
     return [live[value] for value in graph.outputs]
 
 

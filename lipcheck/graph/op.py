@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import ClassVar, Literal
@@ -48,7 +48,7 @@ class Site:
 
 
 class Op:
-    """An operator of the graph. `run` and `gains` are enough; the other rules only tighten.
+    """An operator of the graph. `run` and `gains` are enough; the other rules only tighten or save time.
 
     Below, dx and dy are differences of inputs and outputs inside the site's boxes, and J is any Jacobian
     there. Tensors given to the rules are float64 on the CPU.
@@ -71,6 +71,10 @@ class Op:
 
     def run(self, *inputs: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def for_stacks(self) -> Callable[[Tensor], Tensor] | None:
+        """`run` for one input with a new first axis, where that needs no `torch.vmap`."""
+        return None
 
     def run_error(self, output: Tensor, *inputs: Tensor) -> Tensor:
         """How far each entry of a float64 `run` may be from the real result at slightly rounded inputs.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
@@ -34,6 +34,9 @@ class Entrywise(Op):
 
 class Diagonal(Entrywise, Linear):
     """y = slope * x + offset, so |dy| = |slope| |dx| entry by entry."""
+
+    def for_stacks(self) -> Callable[[Tensor], Tensor]:
+        return self.run
 
     @property
     def slope(self) -> Tensor:
@@ -137,6 +140,9 @@ class Activation(Entrywise):
 
     def run(self, *inputs: Tensor) -> Tensor:
         return self.curve.fn(inputs[0])
+
+    def for_stacks(self) -> Callable[[Tensor], Tensor]:
+        return self.run
 
     def run_error(self, output: Tensor, *inputs: Tensor) -> Tensor:
         return super().run_error(output) + self.curve.cancellation(inputs[0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
@@ -15,6 +15,7 @@ from lipcheck.graph.box import EVERYTHING, Box, around
 from lipcheck.ops.base import Linear, Site, largest_along
 from lipcheck.rounding import Number, error_of, times
 from lipcheck.spectral import Bound, conv_norm, dense_norm
+from lipcheck.spectral.cholesky import CHUNK_ENTRIES
 
 _MOST_BOX_ENTRIES = 8_000_000
 """A larger output gets one coarse interval for all its entries, to save memory."""
@@ -101,6 +102,18 @@ class Dense(Weighted):
 
     def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return x @ weight.mT if bias is None else x @ weight.mT + bias
+
+    def run(self, *inputs: Tensor) -> Tensor:
+        (x,), weight = inputs, self.weight.tensor
+        if weight.dtype == x.dtype or weight.numel() <= CHUNK_ENTRIES:
+            return super().run(x)
+        # A whole copy in another dtype would take ten times as long as the product.
+        blocks = weight.chunk(4 * weight.numel() // CHUNK_ENTRIES, -2)
+        y = torch.cat([self.apply(x, rows.to(x)) for rows in blocks], -1)
+        return y + self.bias.tensor.to(x) if self.bias else y
+
+    def for_stacks(self) -> Callable[[Tensor], Tensor] | None:
+        return self.run if self.weight.tensor.dim() == 2 else None
 
     def shape_for(self, *shapes: Shape) -> Shape:
         return (*shapes[0][:-1], self.weight.shape[-2])

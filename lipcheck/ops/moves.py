@@ -63,6 +63,9 @@ class Reshape(Copying):
     def run(self, *inputs: Tensor) -> Tensor:
         return inputs[0].reshape(self.shape)
 
+    def for_stacks(self) -> Callable[[Tensor], Tensor]:
+        return lambda stack: stack.reshape(len(stack), *self.shape)
+
     def shape_for(self, *shapes: Shape) -> Shape:
         return self.shape
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lipcheck import ops
-from lipcheck.graph import ConvGeometry
+from lipcheck.graph import Const, ConvGeometry
 from lipcheck.ops import Box, Site, Taps, Window, activations
 from tests.graphs import const, random_const
 from tests.norms import searching
@@ -121,6 +121,23 @@ def test_rules_hold_at_points_of_the_box(name, width):
             )
             for block, shape, bound in zip(blocks, shapes, pulled, strict=True):
                 assert at_most((weight.flatten() @ block.abs()).reshape(shape), bound)
+
+
+@pytest.mark.parametrize("name", [name for name, (op, _) in CASES.items() if op.for_stacks()])
+def test_a_stack_runs_as_its_samples_do(name):
+    op, (shape,) = CASES[name]
+    stack = random_const(shape[0], *shape).tensor
+    torch.testing.assert_close(op.for_stacks()(stack), torch.stack([op.run(x) for x in stack]))
+
+
+def test_a_large_weight_is_widened_in_blocks():
+    weight, bias, x = (
+        random_const(1100, 1000).tensor.float(),
+        random_const(1100),
+        random_const(2, 1000).tensor,
+    )
+    output = ops.Dense(Const(weight), bias).run(x)
+    torch.testing.assert_close(output, x @ weight.double().T + bias.tensor, rtol=0, atol=1e-11)
 
 
 @pytest.mark.parametrize("name", CASES)
