@@ -15,6 +15,7 @@ UNIT = 2.0**-53
 """The relative error of one float64 operation."""
 
 _UP = Context(prec=120, rounding=ROUND_CEILING, Emax=MAX_EMAX, Emin=MIN_EMIN)
+_SHORT = Context(prec=24, Emax=MAX_EMAX, Emin=MIN_EMIN)  # for logarithms, which are slow and end as floats
 
 
 def error_of(operations: int) -> float:
@@ -66,4 +67,4 @@ def log10_above(value: Number) -> float | None:
     """The base-10 logarithm, rounded up; None for 0, which has none."""
     if not value:
         return None
-    return 0.0 if value == 1 else float_above(_UP.next_plus(_UP.log10(Decimal(value))))
+    return 0.0 if value == 1 else float_above(_SHORT.next_plus(_SHORT.log10(Decimal(value))))

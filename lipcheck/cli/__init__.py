@@ -26,7 +26,7 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> None:
     interrupts.remember_signals()
     # Importing torch makes a million lasting objects, which the collector would walk over and over.
-    gc.set_threshold(200_000)
+    gc.set_threshold(1_000_000)
     code = run(sys.argv[1:])
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:

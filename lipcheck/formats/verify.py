@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -89,13 +90,18 @@ def digest(x: Tensor) -> Tensor:
     if len(flat) <= _DIGEST_SIZE:
         return flat.to(torch.float64, copy=True)
     count, rest = divmod(len(flat), _DIGEST_SIZE)
-    weights = torch.arange(count, dtype=torch.float64, device="cpu").square().cos()
     sums = torch.nn.functional.pad(flat[len(flat) - rest :].double(), (0, _DIGEST_SIZE - rest))
     rows = flat[: len(flat) - rest].view(count, _DIGEST_SIZE)
     # In blocks, which stay in the cache while they are widened.
-    for part, block in zip((weights + weights.sign()).split(256), rows.split(256), strict=True):
+    for part, block in zip(_digest_weights(count), rows.split(256), strict=True):
         sums.addmv_(block.double().T, part)
     return sums / math.sqrt(count)
+
+
+@lru_cache(maxsize=32)
+def _digest_weights(count: int) -> tuple[Tensor, ...]:
+    weights = torch.arange(count, dtype=torch.float64, device="cpu").square().cos()
+    return (weights + weights.sign()).split(256)
 
 
 @dataclass(frozen=True)
@@ -207,6 +213,8 @@ def _distance(a: Tensor | None, b: Tensor | None) -> float | None:
     if a is None or b is None or a.shape != b.shape:
         return None
     gaps = (a - b).abs()
+    if gaps.numel() and math.isfinite(gap := gaps.max().item()):
+        return gap
     usable = gaps.isfinite()
     return gaps.where(usable, 0.0).max().item() if usable.any() else None
 

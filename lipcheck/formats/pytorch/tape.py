@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
@@ -15,6 +15,7 @@ from lipcheck.graph import Const, Shape, StoredLayer
 from lipcheck.ops import Op
 
 Operator = torch._ops.OpOverload
+_NESTS = (list, tuple, dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,12 +169,13 @@ class Tape:
         return None if _same(self.outputs, other.outputs, twins) else len(self.steps), twins
 
 
-def leaves(nest: Any) -> Iterator[Any]:
-    if isinstance(nest, list | tuple | dict):
-        for part in nest.values() if isinstance(nest, dict) else nest:
-            yield from leaves(part)
-    else:
-        yield nest
+def leaves(nest: Any) -> list[Any]:
+    if not isinstance(nest, _NESTS):
+        return [nest]
+    found: list[Any] = []
+    for part in nest.values() if isinstance(nest, dict) else nest:
+        found += leaves(part) if isinstance(part, _NESTS) else (part,)
+    return found
 
 
 def mapped(fn: Callable[[Any], Any], nest: Any) -> Any:
@@ -192,8 +194,7 @@ def _outline(step: TapeStep) -> tuple[Any, ...]:
 
 
 def _same(mine: Any, theirs: Any, twins: dict[Slot, Slot]) -> bool:
-    first: Sequence[Any] = list(leaves(mine))
-    second: Sequence[Any] = list(leaves(theirs))
+    first, second = leaves(mine), leaves(theirs)
     return len(first) == len(second) and all(
         _same_leaf(a, b, twins) for a, b in zip(first, second, strict=True)
     )

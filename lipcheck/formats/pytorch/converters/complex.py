@@ -46,7 +46,7 @@ def convert_complex(
     # After the first argument of a copy come its indices and sizes.
     count = 2 if name in ("add", "sub", "copy") else 1
     results = [
-        list(leaves(on_reals(b, *mapped(partial(_part, b, place), args[:count]), *args[count:], **kwargs)))
+        leaves(on_reals(b, *mapped(partial(_part, b, place), args[:count]), *args[count:], **kwargs))
         for place in (0, 1)
     ]
     return [_joined(b, *parts) for parts in zip(*results, strict=True)]
