@@ -83,7 +83,8 @@ def release(commit: str) -> Iterator[Path]:
     archive = subprocess.check_output(["git", "archive", commit, "lipcheck"], cwd=ROOT)
     with tempfile.TemporaryDirectory() as tree:
         subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
-        subprocess.run([sys.executable, "-m", "compileall", "-q", tree], check=True)
+        # Neither side may pay for compiling, even where Python is told to keep no bytecode.
+        subprocess.run([sys.executable, "-m", "compileall", "-q", tree, ROOT / "lipcheck"], check=True)
         yield Path(tree)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks.harness import Row, print_table, timed
+from benchmarks.harness import Row, isolated, print_table, timed
 from lipcheck.graph import ConvGeometry
 from tests.norms import Enclosure, conv_norm, dense_norm
 
@@ -93,6 +93,16 @@ def resnet_rows() -> Iterable[Row]:
     )
 
 
+def estimate_dense(weight: Tensor) -> None:
+    from torch import nn
+
+    import lipcheck
+
+    layer = nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+    layer.weight = nn.Parameter(weight)
+    lipcheck.estimate(layer)
+
+
 def dense_rows() -> Iterable[Row]:
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(4096, 4096, generator=generator)
@@ -100,6 +110,9 @@ def dense_rows() -> Iterable[Row]:
     theirs, _ = timed(lambda: torch.linalg.matrix_norm(weight, 2))
     note = f"upper / lower - 1 = {bound.upper / (bound.lower or 0.0) - 1:.1e}"
     yield Row("Proved norm of a 4096x4096 layer", "`matrix_norm(W, 2)`, float32", ours, theirs, 4, note=note)
+    ours, peak, _ = isolated(estimate_dense, weight, repeats=3)
+    yield Row("The whole `estimate` of that layer", "`matrix_norm(W, 2)`, float32", ours, theirs, 4)
+    yield Row("Its peak memory", "Memory budget", peak, 2, at_most=1, unit="GB")
 
     weight = weight[:2048, :2048].contiguous()
     orthogonal = torch.linalg.qr(weight).Q.contiguous()

@@ -1,5 +1,6 @@
 """Whole runs of `lipcheck estimate`, start-up included, and how they grow with depth and input size."""
 
+import os
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,9 +9,10 @@ import torch
 from torch import nn
 
 import lipcheck
-from benchmarks.harness import Row, print_table, process, timed
+from benchmarks.harness import FIRST_RELEASE, ROOT, Row, isolated, print_table, process, release, timed
 
 ESTIMATE = ["-m", "lipcheck", "estimate", "--format", "json"]
+CORPUS = ("acasxu_1_1", "mnistfc_256x2", "cifar_resnet2b")
 SVD_SCRIPT = """
 import sys, torch
 from benchmarks.layer_norms import svd_per_frequency
@@ -58,6 +60,31 @@ def resnet_rows(folder: Path) -> Iterable[Row]:
     )
 
 
+def interval(path: Path) -> str:
+    import lipcheck
+
+    network = lipcheck.estimate(path).network
+    return f"[{network.lower:.4g}, {network.upper:.6g}]"
+
+
+def release_rows(resnet: Path) -> Iterable[Row]:
+    """Default `estimate` beside the first release's. The two take turns, as a machine's speed drifts."""
+    files = [ROOT / "sample_models/mlp.onnx", ROOT / "sample_models/cnn.onnx", resnet]
+    if corpus := os.environ.get("LIPCHECK_CORPUS"):
+        files += [Path(corpus).resolve() / f"{name}.onnx" for name in CORPUS]
+    with release(FIRST_RELEASE) as old:
+        for file in files:
+            work, repeats = f"Default `estimate` on {file.name}", 2 if file == resnet else 7
+            runs = [
+                [isolated(interval, file, tree=t, repeats=repeats) for t in (ROOT, old)] for _ in range(2)
+            ]
+            (ours, peak, found), (theirs, _, before) = map(min, zip(*runs, strict=True))
+            note = f"{found}, the peer's {before}; peak memory {peak:.2f} GB"
+            yield Row(f"{work}, in process", FIRST_RELEASE, ours, theirs, at_most=1, note=note)
+            rounds = [[process(*ESTIMATE, file, tree=tree)[0] for tree in (ROOT, old)] for _ in range(3)]
+            yield Row(f"{work}, as a command", FIRST_RELEASE, *map(min, zip(*rounds, strict=True)), at_most=1)
+
+
 def depth_rows() -> Iterable[Row]:
     kinds = {
         "dense": (lambda: nn.Linear(256, 256), (1, 256)),
@@ -79,6 +106,7 @@ def rows() -> Iterable[Row]:
     yield small_model_row()
     with tempfile.TemporaryDirectory() as folder:
         yield from resnet_rows(Path(folder))
+        yield from release_rows(Path(folder) / "resnet18.onnx")
     yield from depth_rows()
 
 
