@@ -11,6 +11,7 @@ from decimal import Decimal
 import torch
 from torch import Tensor, nn
 
+from lipcheck import budget
 from lipcheck.graph import Graph, Node, Unproved, Value
 from lipcheck.ops import Diagonal, Weighted
 from lipcheck.proof.ellipsoid.interpreter import Block, Blocks, Grow, Matrix, Policy, interpret
@@ -22,10 +23,6 @@ from lipcheck.training.frequencies import Sampler
 from lipcheck.training.layout import Constants, op_with
 
 _TINY = 1e-30
-_TORUS_WORK = 8e8
-"""What one pass may spend on each torus, in the units of `Plan.work`."""
-_MOST_FIBRES = 128
-_FIRST_POWER_STEPS, _POWER_STEPS = 30, 2
 
 
 def fibre_counts(plan: Plan) -> dict[Torus, tuple[int, float]]:
@@ -34,7 +31,11 @@ def fibre_counts(plan: Plan) -> dict[Torus, tuple[int, float]]:
     for space, amount in plan.work.items():
         if space.torus and space.rank:
             work[space.torus] += amount  # type: ignore[assignment]
-    return {torus: (max(4, min(_MOST_FIBRES, int(_TORUS_WORK / each))), each) for torus, each in work.items()}
+    fewest, most = budget.ELLIPSOID_FEWEST_FIBRES, budget.ELLIPSOID_MOST_FIBRES
+    return {
+        torus: (max(fewest, min(most, int(budget.ELLIPSOID_TORUS_WORK / each))), each)
+        for torus, each in work.items()
+    }
 
 
 def pass_work(plan: Plan) -> float:
@@ -51,7 +52,7 @@ class _PowerIteration(nn.Module):
     def __init__(self, node: Node, random: torch.Generator) -> None:
         super().__init__()
         self.register_buffer("vector", torch.randn(node.inputs[0].shape, generator=random))
-        self.steps = _FIRST_POWER_STEPS
+        self.steps = budget.ELLIPSOID_FIRST_POWER_STEPS
 
     def forward(self, op: Weighted) -> Tensor:
         weight = op.weight.tensor.to(self.vector)
@@ -60,7 +61,7 @@ class _PowerIteration(nn.Module):
             image, transposed = torch.func.vjp(lambda x: op.apply(x, unit), self.vector)  # type: ignore[misc]
             (turned,) = transposed(image)
             self.vector = turned / turned.norm() if turned.any() else self.vector
-        self.steps = _POWER_STEPS
+        self.steps = budget.ELLIPSOID_POWER_STEPS
         return op.apply(self.vector, weight).norm()
 
 

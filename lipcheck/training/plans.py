@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 
+from lipcheck import budget
 from lipcheck.graph import EVERYTHING, Box, Choices, NoBound, Node, Value
 from lipcheck.ops import Activation
-from lipcheck.proof.ellipsoid.bounds import RESOLUTIONS
 from lipcheck.proof.ellipsoid.planner import Capacity, plan_for
 from lipcheck.proof.ellipsoid.sectors import Sector, SectorGraph
 from lipcheck.proof.ellipsoid.steps import Combine, Plan
@@ -18,15 +18,6 @@ from lipcheck.proof.problem import Problem
 from lipcheck.proof.sizes.readings import Readings
 from lipcheck.proof.sizes.rules import for_frequencies
 from lipcheck.training.ellipsoid import pass_work
-
-_LADDER = [
-    Capacity(1024, 2**25, 128),
-    Capacity(512, 2**22, 128),
-    Capacity(128, 2**20, 128),
-    Capacity(32, 2**18, 32),
-]
-"""Tried in turn until a pass costs at most `_MOST_PASS_WORK`."""
-_MOST_PASS_WORK = 1e10
 
 
 class _AnyWeights(SectorGraph):
@@ -46,13 +37,14 @@ def slopes_anywhere(node: Node) -> Box | None:
 
 
 def plan_of(problem: Problem, layerwise: Layerwise, choices: Choices) -> Plan:
-    followed, ladder = layerwise, _LADDER
+    followed, ladder = layerwise, [Capacity(*each) for each in budget.ELLIPSOID_TRAINING_CAPACITIES]
     if problem.any_size:
         followed = for_frequencies(layerwise, Readings(problem.graph, problem.resized))
-        ladder = [replace(limits, resolution=min(RESOLUTIONS)) for limits in ladder]
+        ladder = [replace(limits, resolution=min(budget.ELLIPSOID_RESOLUTIONS)) for limits in ladder]
     sectors = _AnyWeights(followed, choices)
     plans = (plan_for(sectors, limits) for limits in ladder)
-    return next((plan for plan in plans if plan and pass_work(plan) <= _MOST_PASS_WORK), _by_gains(layerwise))
+    affordable = (plan for plan in plans if plan and pass_work(plan) <= budget.ELLIPSOID_TRAINING_WORK)
+    return next(affordable, _by_gains(layerwise))
 
 
 def _by_gains(layerwise: Layerwise) -> Plan:

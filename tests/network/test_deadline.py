@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import lipcheck
-from lipcheck import deadline, progress
+from lipcheck import budget, deadline, progress
 from lipcheck.search import proposer
 from lipcheck.search.ellipsoid import attempts, search
 from lipcheck.search.lower import steepest
@@ -20,7 +20,7 @@ SEARCHES = {"Searching for a steeper slope", "Tightening the bound", "Branching"
 
 @pytest.fixture(autouse=True)
 def no_polishing(monkeypatch):
-    monkeypatch.setattr(search, "_MOST_EVALUATIONS", 0)
+    monkeypatch.setattr(budget, "ELLIPSOID_MOST_EVALUATIONS", 0)
 
 
 @pytest.fixture
@@ -118,7 +118,7 @@ def test_wide_ends_count_as_work(widths, monkeypatch):
 def test_every_size_is_tuned_on_a_coarse_grid_and_proved_on_a_fine_one(monkeypatch, tmp_path):
     tuned = []
     monkeypatch.setattr(steepest, "_THOROUGH", steepest._QUICK)
-    monkeypatch.setattr(attempts, "_MOST_TUNED_FREQUENCIES", 8)
+    monkeypatch.setattr(budget, "ELLIPSOID_TUNED_FREQUENCIES", 8)
     monkeypatch.setattr(attempts, "Search", lambda plan, at: tuned.append(plan) or search.Search(plan, at))
     torch.manual_seed(0)
     first, second, third = (nn.Conv1d(*ends, 3, padding=1) for ends in ((1, 4), (4, 4), (4, 1)))

@@ -8,8 +8,8 @@ import torch
 from torch.nn.functional import relu
 
 import lipcheck
+from lipcheck import budget
 from lipcheck.search.branching import growth
-from lipcheck.search.ellipsoid import search
 from lipcheck.search.lower import steepest
 from tests.models import Lambda
 
@@ -35,7 +35,7 @@ def short_searches(monkeypatch, tmp_path):
     monkeypatch.setattr(steepest, "_THOROUGH", steepest._Budget(1e9, 1e7, (4, 16), (6, 6), 32, 3))
     monkeypatch.setattr(steepest, "_QUICK", steepest._Budget(1e9, 1e7, (4, 16), (8, 8), 32, 3))
     monkeypatch.setattr(growth, "WORK", 5e8)
-    monkeypatch.setattr(search, "_MOST_EVALUATIONS", 0)
+    monkeypatch.setattr(budget, "ELLIPSOID_MOST_EVALUATIONS", 0)
     monkeypatch.chdir(tmp_path)
 
 

@@ -12,6 +12,7 @@ from functools import cache, reduce
 import torch
 from torch import Tensor
 
+from lipcheck import budget
 from lipcheck.graph.box import TINY
 from lipcheck.graph.choices import Choices, Unproved, entry
 from lipcheck.proof.ellipsoid.check import check_plan
@@ -21,11 +22,6 @@ from lipcheck.proof.ellipsoid.sectors import SectorGraph
 from lipcheck.proof.ellipsoid.steps import Plan
 from lipcheck.proof.layerwise import Layerwise
 from lipcheck.rounding import error_of, float_above, root
-
-MOST_ATTEMPTS = 4
-WIDEST = Capacity(width=2048, entries=2**27, unrolled=2048)
-MOST_WORK = 1.5e13
-RESOLUTIONS = (256, 128, 64, 48, 32, 24, 16, 12, 8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,18 +71,18 @@ def _proved(
 ) -> Iterator[Block]:
     sectors = cache(lambda: SectorGraph(layerwise, choices.at("explicit")))
     plan_within = cache(lambda limits: plan_for(sectors(), limits, directions))
-    for number in range(MOST_ATTEMPTS):
+    for number in range(budget.ELLIPSOID_ATTEMPTS):
         if not (
             answer := choices.at(number).ask(Attempt(number, layerwise, plan_within, any_size, tuned, known))
         ):
             return
         with suppress(Unproved):
             limits = Capacity(*entry(answer, "limits", (4,), torch.int64).clamp(min=0).tolist())
-            fits = all(map(operator.le, astuple(limits)[:3], astuple(WIDEST)))
+            fits = all(map(operator.le, astuple(limits), budget.ELLIPSOID_WIDEST))
             plan = (
                 plan_within(limits)
-                if fits and limits.resolution in (RESOLUTIONS if any_size else [0])
+                if fits and limits.resolution in (budget.ELLIPSOID_RESOLUTIONS if any_size else [0])
                 else None
             )
-            if plan and plan.total_work <= MOST_WORK:
+            if plan and plan.total_work <= budget.ELLIPSOID_MOST_WORK:
                 yield check_plan(plan, choices.at(number))

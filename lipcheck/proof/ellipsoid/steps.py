@@ -15,15 +15,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from lipcheck import budget
 from lipcheck.graph import Shape, Value
 from lipcheck.proof.ellipsoid.pullback import Link, as_matrix
 from lipcheck.proof.ellipsoid.spaces import FLAT, Frequencies, Pitch, Space
 
 _UNDERFLOW = 1e-250
 """A rounding of this exceeds whatever underflow takes from a sum of products."""
-
-_OVERHEAD = 5e6
-"""The time that any step takes, in floating-point operations."""
 
 _DOUBLE = torch.zeros((), dtype=torch.float64, device="cpu")
 
@@ -222,7 +220,7 @@ class Plan:
     @cached_property
     def work(self) -> dict[Space, float]:
         """Roughly the floating-point operations that one fibre of each space costs in a pass."""
-        work = {FLAT: _OVERHEAD * len(self.steps)}
+        work = {FLAT: budget.ELLIPSOID_STEP_WORK * len(self.steps)}
         for step in self.steps:
             if isinstance(step, Map | Enclose):
                 cost = _map_work(step) if isinstance(step, Map) else _enclose_work(step)

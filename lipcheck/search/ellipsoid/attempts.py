@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from lipcheck import deadline
+from lipcheck import budget, deadline
 from lipcheck.graph import Answer, Graph
 from lipcheck.ops import Weighted
 from lipcheck.progress import announce
-from lipcheck.proof.ellipsoid.bounds import MOST_WORK, RESOLUTIONS, WIDEST, Attempt
+from lipcheck.proof.ellipsoid.bounds import Attempt
 from lipcheck.proof.ellipsoid.check import Multipliers, Ratio
 from lipcheck.proof.ellipsoid.planner import Capacity
 from lipcheck.proof.ellipsoid.steps import Plan
@@ -22,27 +22,8 @@ from lipcheck.search.ellipsoid.multipliers import Recipe, closed_form, settled
 from lipcheck.search.ellipsoid.search import Search, Trial, frequency_counts, quick_recipes, trial_work
 from lipcheck.search.proposer import Proposer, propose
 
-_QUICK = Capacity(width=1024, entries=2**23, unrolled=128)
-_QUICK_WORK, _QUICK_WORK_PER_STEP = 4e9, 2e7
-
-_THOROUGH = (
-    Capacity(2048, 2**27, 128),
-    Capacity(1024, 2**25, 128),
-    Capacity(512, 2**22, 128),
-    Capacity(128, 2**18, 128),
-)
-"""Tried in turn until a proof costs at most `MOST_WORK`."""
-_UNROLLED = Capacity(width=2048, entries=2**26, unrolled=2048)
-_MOST_UNROLLED_WORK = 1.5e11
-_COVERING_WORK = 3e11
-"""A finer grid than this affords would take off less than a thousandth for each layer."""
-_MOST_FREQUENCIES, _MOST_TUNED_FREQUENCIES = 2**18, 2**12
-"""On a covering grid. Choices that suit a coarse one also suit a fine one, which then only proves them."""
-_FREQUENCY_WORK = 1e5
-"""For all the steps of a small plan."""
-_SHARE, _SHARE_BEFORE_BRANCHING = 0.6, 0.35
-_PROOFS = 3
-"""A plan is tried only if the clock leaves time to prove it this often."""
+_QUICK, _UNROLLED = Capacity(*budget.ELLIPSOID_QUICK_CAPACITY), Capacity(*budget.ELLIPSOID_UNROLLED_CAPACITY)
+_THOROUGH = [Capacity(*each) for each in budget.ELLIPSOID_CAPACITIES]
 
 Offer = tuple[Capacity, Callable[[Any], Answer]]
 """A plan, and what answers the questions of its steps."""
@@ -84,11 +65,11 @@ def _layer_work(graph: Graph) -> float:
 def _quick(question: Attempt, proposer: Proposer) -> Iterator[Offer]:
     """With next to no search, if that takes little time."""
     graph = question.layerwise.graph
-    budget = _QUICK_WORK + _QUICK_WORK_PER_STEP * len(graph.nodes)
+    work = budget.ELLIPSOID_QUICK_WORK + budget.ELLIPSOID_QUICK_WORK_PER_NODE * len(graph.nodes)
     if question.any_size:
-        plans = _finest(question, _QUICK, budget)
+        plans = _finest(question, _QUICK, work)
     else:
-        plans = _first_within(question, [_QUICK], budget) if _layer_work(graph) <= budget else {}
+        plans = _first_within(question, [_QUICK], work) if _layer_work(graph) <= work else {}
     for limits, plan in plans.items():
         for recipe in quick_recipes(plan, proposer.effort.device):
             yield limits, _following(recipe)
@@ -102,10 +83,13 @@ def _first_within(question: Attempt, ladder: Iterable[Capacity], work: float) ->
 
 
 def _finest(
-    question: Attempt, limits: Capacity, work: float, frequencies: float = _MOST_FREQUENCIES
+    question: Attempt, limits: Capacity, work: float, frequencies: float = budget.ELLIPSOID_FREQUENCIES
 ) -> dict[Capacity, Plan]:
     """The finest covering grid on which the plan is as wide as on the coarsest, and affordable."""
-    ladder = [replace(limits, entries=WIDEST.entries, resolution=points) for points in RESOLUTIONS]
+    ladder = [
+        replace(limits, entries=Capacity(*budget.ELLIPSOID_WIDEST).entries, resolution=points)
+        for points in budget.ELLIPSOID_RESOLUTIONS
+    ]
     if not (found := _first_within(question, ladder[-1:], work)):
         return {}
     steps = len(found[ladder[-1]].steps)
@@ -120,17 +104,17 @@ def _finest(
 
 def _plans(question: Attempt) -> dict[Capacity, Plan]:
     """By frequency, and also entry by entry if the feature maps are so small that this is cheap."""
-    most = min(MOST_WORK, deadline.affordable(2 / _PROOFS))
+    most = min(budget.ELLIPSOID_MOST_WORK, deadline.affordable(2 / budget.ELLIPSOID_PROOFS))
     if question.any_size:
-        works = [min(work, most) for work in (_COVERING_WORK, MOST_WORK)]
-        frequencies = min(_MOST_FREQUENCIES, most / _FREQUENCY_WORK)
+        works = [min(work, most) for work in (budget.ELLIPSOID_COVERING_WORK, budget.ELLIPSOID_MOST_WORK)]
+        frequencies = min(budget.ELLIPSOID_FREQUENCIES, most / budget.ELLIPSOID_COVERING_FREQUENCY_WORK)
         ladder = (_finest(question, limits, work, frequencies) for limits in _THOROUGH for work in works)
         return next(filter(None, ladder), {})
     if not (found := _first_within(question, _THOROUGH, most)):
         return {}
     ((limits, plan),) = found.items()
     unrolled = question.plan_within(_UNROLLED) if any(space.rank for space in plan.work) else None
-    if unrolled and plan.total_work != unrolled.total_work <= min(_MOST_UNROLLED_WORK, most / 2):
+    if unrolled and plan.total_work != unrolled.total_work <= min(budget.ELLIPSOID_UNROLLED_WORK, most / 2):
         return {limits: plan, _UNROLLED: unrolled}
     return {limits: plan}
 
@@ -142,7 +126,7 @@ def _tuned(question: Attempt, proposer: Proposer) -> Iterator[Offer]:
         return iter(())
     on_a_range = all(question.layerwise.boxes[x].is_finite for x in question.layerwise.graph.inputs)
     branches = effort.gap is not None or (effort.limit is not None and on_a_range)
-    with deadline.share(_SHARE_BEFORE_BRANCHING if branches else _SHARE):
+    with deadline.share(budget.ELLIPSOID_SHARE_BEFORE_BRANCHING if branches else budget.ELLIPSOID_SHARE):
         plans = _plans(question)
         if not (question.any_size and plans):
             return (
@@ -150,7 +134,7 @@ def _tuned(question: Attempt, proposer: Proposer) -> Iterator[Offer]:
             )
         ((fine, plan),) = plans.items()
         found = _searched(
-            question, _finest(question, fine, plan.total_work, _MOST_TUNED_FREQUENCIES), proposer
+            question, _finest(question, fine, plan.total_work, budget.ELLIPSOID_TUNED_FREQUENCIES), proposer
         )
     offers: list[Offer] = []
     for limits, best in found.items():

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from lipcheck import budget
 from lipcheck.graph import Value
 from lipcheck.ops import Add, Diagonal
 from lipcheck.proof.ellipsoid.pullback import Link
 from lipcheck.proof.ellipsoid.steps import Columns, Map
 
 LOG_ZERO = -1e4
-_MOST_DIRECTIONS = 256
 
 LogScaled = tuple[Tensor, float]
 """A tensor, and the logarithm of a factor on it."""
@@ -32,7 +32,7 @@ def log_of(tensor: Tensor) -> Tensor:
 def spread_rows(directions: Tensor) -> Tensor:
     """Few enough rows to tune for."""
     rows = directions[directions.any(1)]
-    return rows[torch.linspace(0, len(rows) - 1, min(len(rows), _MOST_DIRECTIONS)).long()]
+    return rows[torch.linspace(0, len(rows) - 1, min(len(rows), budget.ELLIPSOID_DIRECTIONS)).long()]
 
 
 def scaled_matrices(step: Map, like: Tensor) -> tuple[dict[Value | None, float], Columns]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lipcheck import deadline
+from lipcheck import budget, deadline
 from lipcheck.graph import Answer, Choices, Unproved
 from lipcheck.proof.ellipsoid.check import check_plan
 from lipcheck.proof.ellipsoid.interpreter import Block
@@ -19,30 +19,13 @@ from lipcheck.search.ellipsoid.ascent import Ascent
 from lipcheck.search.ellipsoid.multipliers import Recipe, closed_form, settled
 from lipcheck.search.ellipsoid.tuning import Tuner
 
-_QUICK_CLIMBS, _QUICK_COLUMNS, _QUICK_STIR, _QUICK_HEADROOM = 6, 6, 0.03, 1.45
+_QUICK_STIR, _QUICK_HEADROOM = 0.03, 1.45
 _NARROWED_HEADROOM = 1.15
 """Where ranges fix some slopes, a few climbs come nearer the top, and less headroom is often better."""
-_QUICK_WORK, _QUICK_WORK_PER_STEP = 1e9, 1e7
-
-_EFFORTS = ((2e9, 16, 120), (1e11, 8, 120), (1e12, 4, 90), (math.inf, 3, 60))
-"""For plans up to this much work, the columns and the climbs of the ascent."""
-_CLIMBING_ENTRIES, _WORK_PER_ENTRY = 1.5e8, 8
-"""All climbs together may fill this many entries, and one more for so much of the plan's work."""
-_FEWEST_COLUMNS, _FEWEST_CLIMBS = 2, 30
-_FREQUENCY_WORK = 15_000
-"""What a step costs at each frequency, however few the channels."""
 _FIRST_STIR, _LAST_STIR = 0.1, 0.01
 _LEAST_HEADROOMS = (1.25, 1.1, 1.02)
 """Tried in turn. A high one is safe where the ascent is still far from the top; a low one loses less."""
-_ALL_PROOFS_WORK = 6e12
-_SINGLE_PRECISION_WORK = 2e9
-
-_POLISH_WORK = 1.2e11
-_FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 12, 450
 _BARRIERS = (3e-3, 5e-4, 1e-4)
-_PATIENCE, _LEAST_GAIN = 30, 2e-4
-_CLOSE_ENOUGH = 1e-3
-"""A search ends this near to the figure that the ascent shows to be out of reach."""
 
 
 @dataclass(frozen=True)
@@ -65,12 +48,12 @@ def frequency_counts(plan: Plan) -> list[int]:
 
 
 def trial_work(plan: Plan) -> float:
-    return plan.total_work + _FREQUENCY_WORK * sum(frequency_counts(plan))
+    return plan.total_work + budget.ELLIPSOID_FREQUENCY_WORK * sum(frequency_counts(plan))
 
 
 def _climbing(plan: Plan) -> tuple[int, int]:
     """The columns and the climbs. A column holds every tap's input at every frequency."""
-    columns, climbs = next(effort for most, *effort in _EFFORTS if plan.total_work <= most)
+    columns, climbs = next(effort for most, *effort in budget.ELLIPSOID_ASCENTS if plan.total_work <= most)
     entries = sum(
         step.space.frequency_count * len(link.stencil.offsets) * step.space.width(link.node.inputs[0])
         for step in plan.steps
@@ -78,9 +61,10 @@ def _climbing(plan: Plan) -> tuple[int, int]:
         for link in step.links
         if link.stencil
     )
-    allowed = (_CLIMBING_ENTRIES + plan.total_work / _WORK_PER_ENTRY) / max(1, entries)
-    columns = max(_FEWEST_COLUMNS, min(columns, int(allowed / climbs)))
-    return columns, max(_FEWEST_CLIMBS, min(climbs, int(allowed / columns)))
+    most = budget.ELLIPSOID_CLIMBING_ENTRIES + plan.total_work / budget.ELLIPSOID_WORK_PER_ENTRY
+    allowed = most / max(1, entries)
+    columns = max(budget.ELLIPSOID_FEWEST_COLUMNS, min(columns, int(allowed / climbs)))
+    return columns, max(budget.ELLIPSOID_FEWEST_CLIMBS, min(climbs, int(allowed / columns)))
 
 
 def trial(plan: Plan, recipe: Recipe, device: str, tick: Callable[[], None] = lambda: None) -> Trial | None:
@@ -102,9 +86,11 @@ def quick_recipes(plan: Plan, device: str) -> Iterator[Recipe]:
     """The closed form, and a few climbs if cheap. Both scale exactly as the weights do."""
     plain = closed_form(plan)
     yield plain
-    if len(plain) > 1 and plan.total_work <= _QUICK_WORK + _QUICK_WORK_PER_STEP * len(plan.steps):
-        ascent = Ascent(plan, _QUICK_COLUMNS, torch.zeros((), dtype=torch.float64, device=device))
-        for _ in range(_QUICK_CLIMBS):
+    most = budget.ELLIPSOID_QUICK_CLIMB_WORK + budget.ELLIPSOID_QUICK_CLIMB_WORK_PER_STEP * len(plan.steps)
+    if len(plain) > 1 and plan.total_work <= most:
+        like = torch.zeros((), dtype=torch.float64, device=device)
+        ascent = Ascent(plan, budget.ELLIPSOID_QUICK_COLUMNS, like)
+        for _ in range(budget.ELLIPSOID_QUICK_CLIMBS):
             ascent.climb(_QUICK_STIR)
         yield ascent.choices(_QUICK_HEADROOM)
         if any(isinstance(step, Enclose) and not step.uncertainty.all() for step in plain):
@@ -116,13 +102,14 @@ class Search:
 
     def __init__(self, plan: Plan, device: str) -> None:
         self.plan, self.device, work = plan, device, plan.total_work
-        dtype = torch.float32 if work > _SINGLE_PRECISION_WORK else torch.float64
+        dtype = torch.float32 if work > budget.ELLIPSOID_SINGLE_PRECISION_WORK else torch.float64
         self.like = torch.zeros((), dtype=dtype, device=device)
         self.columns, climbs = _climbing(plan)
         self.climbs = climbs if len(closed_form(plan)) > 1 else 1
-        self.least_headrooms = _LEAST_HEADROOMS[: max(1, int(_ALL_PROOFS_WORK / work))]
-        evaluations = min(int(_POLISH_WORK / trial_work(plan)), _MOST_EVALUATIONS)
-        self.barriers = _BARRIERS if evaluations >= _FEWEST_EVALUATIONS else ()
+        self.least_headrooms = _LEAST_HEADROOMS[: max(1, int(budget.ELLIPSOID_ALL_PROOFS_WORK / work))]
+        affordable = int(budget.ELLIPSOID_POLISH_WORK / trial_work(plan))
+        evaluations = min(affordable, budget.ELLIPSOID_MOST_EVALUATIONS)
+        self.barriers = _BARRIERS if evaluations >= budget.ELLIPSOID_FEWEST_EVALUATIONS else ()
         self.evaluations = evaluations // len(_BARRIERS)
         proofs = len(self.least_headrooms) + len(self.barriers) + 1
         self.ticks = self.climbs + proofs * len(closed_form(plan)) + self.evaluations * len(self.barriers)
@@ -135,7 +122,7 @@ class Search:
                 yield outcome
                 if self.best is None or outcome.score < self.best.score:
                     self.best = outcome
-                if self.best.score <= self.floor + _CLOSE_ENOUGH:
+                if self.best.score <= self.floor + budget.ELLIPSOID_CLOSE_ENOUGH:
                     return
             if self.best and deadline.has_passed():
                 return
@@ -148,17 +135,18 @@ class Search:
             return
         tuner = Tuner(self.plan, self.best.choices, self.like)
         for barrier in self.barriers:
-            recent: deque[float] = deque(maxlen=_PATIENCE)
+            recent: deque[float] = deque(maxlen=budget.ELLIPSOID_PATIENCE)
             for value in tuner.descend(barrier, self.evaluations):
                 tick()
                 recent.append(value)
-                if (len(recent) == _PATIENCE and recent[0] - value < _LEAST_GAIN) or deadline.has_passed():
+                stalled = len(recent) == recent.maxlen and recent[0] - value < budget.ELLIPSOID_LEAST_GAIN
+                if stalled or deadline.has_passed():
                     break
             yield tuner.choices
 
     def _climbed(self, tick: Callable[[], None]) -> list[Recipe]:
         ascent, height = Ascent(self.plan, self.columns, self.like), -math.inf
-        with deadline.share(0.7):
+        with deadline.share(budget.ELLIPSOID_CLIMBING_SHARE):
             for done in deadline.paced(self.climbs):
                 height = ascent.climb(
                     _FIRST_STIR * (_LAST_STIR / _FIRST_STIR) ** (done * (1 - 1 / self.climbs))
