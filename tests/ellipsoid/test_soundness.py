@@ -13,6 +13,7 @@ from lipcheck.proof.ellipsoid.steps import Enclose
 from lipcheck.rounding import root
 from lipcheck.search.ellipsoid.multipliers import Choice, closed_form
 from lipcheck.search.ellipsoid.search import Search, quick_recipes, trial
+from lipcheck.search.ellipsoid.tuning import Tuner
 from tests.ellipsoid.oracles import Linearised, closed_form_bound, direction_bounds, sectors_of, tuned_bound
 from tests.graphs import layerwise_of
 from tests.models import Lambda, linear_of, random_mlp
@@ -100,6 +101,16 @@ def test_a_linear_network_is_exact_entry_by_entry_and_never_lower_by_frequency(s
     least = min(proved_bounds(layerwise_of(model, shape)))
     truth = jacobian_norm(model.double(), torch.zeros(shape))
     assert truth <= least <= truth * (1 + 1e-6)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+@pytest.mark.parametrize("maker", [random_model, random_cnn])
+def test_rounding_to_nearest_gives_the_proved_bound_but_for_its_margins(maker, seed):
+    plan = plan_for(sectors_of(layerwise_of(*maker(seed))), BY_FREQUENCY)
+    tuner = Tuner(plan, closed_form(plan), torch.zeros((), dtype=torch.float64))
+    (log_square,) = tuner.descend(0.0, 1)
+    # Tuning smooths the largest of several terms.
+    assert trial(plan, tuner.choices, "cpu").score == pytest.approx(log_square / 2, abs=0.01)
 
 
 def test_the_crop_between_two_convolutions_counts():

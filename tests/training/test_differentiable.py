@@ -67,6 +67,17 @@ def test_at_any_size_it_finds_the_peak_of_a_filter():
     )
 
 
+@pytest.mark.parametrize("maker", [dense, strided])
+def test_a_layer_of_zeros_has_finite_gradients_and_one_of_nans_gives_nan(maker):
+    model, shape = made(maker)
+    bound = lipcheck.differentiable_bound(model, input_shape=shape)
+    model[-1].weight.data.zero_()
+    bound().backward()
+    assert bound() < 1e-20 and model[0].weight.grad.isfinite().all()
+    model[0].weight.data.fill_(torch.nan)
+    assert bound().isnan()
+
+
 def test_its_parameters_are_not_the_model_s():
     model, shape = made(dense)
     own = set(lipcheck.differentiable_bound(model, input_shape=shape).parameters())

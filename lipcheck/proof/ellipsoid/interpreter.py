@@ -178,7 +178,7 @@ def _weights(units: Iterable[Number]) -> tuple[Decimal, list[float]]:
 def _ball(tensor: Tensor, scale: Decimal, policy: Policy, roundings: int = 4) -> Block:
     """At least scale * tensor, for positive entries with that many roundings behind them."""
     top = finite(tensor.max().item()) + policy.floor
-    return Block(tensor * ((1 + error_of(roundings + 4)) / top) + policy.floor, times(scale, top))
+    return Block(tensor * ((1 + error_of(roundings + 2)) / top) + policy.floor, times(scale, top))
 
 
 def _combined(step: Combine, balls: Sequence[Block], policy: Policy) -> Block:
@@ -220,7 +220,7 @@ def _mapped(step: Map, sources: Blocks, policy: Policy) -> Block:
     if policy.outward:
         # Entry (i, j) errs by a few roundings of reach_i reach_j.
         terms = sum(x.shape[-1] for x in held.values()) * (step.leaving.fibre_count if step.leaving else 1)
-        error = error_of(2 * step.roundings + 8 * terms + math.prod(step.stride) + 20) * step.width
+        error = error_of(2 * step.roundings + 8 * terms + math.prod(step.stride) + 16) * step.width
         squares = (weights[key] * _reach_squared(step, matrix.sizes[key], x) for key, x in held.items())
         _diagonal(joint).add_(sum(squares) * error)
     factor = 1 / (finite(_diagonal(joint.detach()).max().item()) + policy.floor)
