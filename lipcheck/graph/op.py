@@ -98,6 +98,10 @@ class Op:
         """The gains of sqrt(weight) * y, for a weight in [0, 1] that broadcasts to y."""
         return None
 
+    def channel_gain(self, shape: Shape, rank: int) -> Number | None:
+        """g with |dy| <= g |dx| in each channel by itself, where the last `rank` axes are positions."""
+        return None
+
     def pull_squares(self, site: Site, weight: Tensor) -> Sequence[Tensor] | None:
         """Weights w_i such that sqrt(weight) * y has gain 1 in each sqrt(w_i) * x_i."""
         return None

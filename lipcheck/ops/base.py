@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lipcheck.graph import Shape
 from lipcheck.graph.op import NoBound, Obstacle, Op, Site
+from lipcheck.ops.stencil import Stencil
 
 __all__ = ["NoBound", "Obstacle", "Op", "Site"]
 
@@ -22,6 +23,14 @@ class Linear(Op):
     def run_linear(self, *inputs: Tensor) -> Tensor:
         """The operator without its constant term."""
         return self.run(*inputs)
+
+    def stencil(self, shape: Shape, rank: int) -> Stencil | None:
+        """The operator as a filter over the last `rank` axes of its input, if it is one."""
+        return None
+
+    def divisor(self, shape: Shape, axes: set[int]) -> int | None:
+        """n, if the operator is the sum over just these axes, divided by n."""
+        return None
 
     def push_abs(self, site: Site, *radii: Tensor) -> Tensor:
         """The matrix of absolute values, applied. Operators with negative entries override this."""

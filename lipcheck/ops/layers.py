@@ -13,6 +13,7 @@ from torch import Tensor
 from lipcheck.graph import Const, ConvGeometry, Shape
 from lipcheck.graph.box import EVERYTHING, Box, around
 from lipcheck.ops.base import Linear, Site, largest_along
+from lipcheck.ops.stencil import Stencil, grid
 from lipcheck.rounding import Number, error_of, times
 from lipcheck.spectral import Bound, conv_norm, dense_norm
 from lipcheck.spectral.cholesky import CHUNK_ENTRIES
@@ -118,6 +119,10 @@ class Dense(Weighted):
     def shape_for(self, *shapes: Shape) -> Shape:
         return (*shapes[0][:-1], self.weight.shape[-2])
 
+    def stencil(self, shape: Shape, rank: int) -> Stencil | None:
+        plain = rank == 0 and len(self.weight.shape) == 2
+        return Stencil(self.weight.tensor[..., None], grid([]), ()) if plain else None
+
     def norm(self, site: Site) -> Bound:
         return dense_norm(self.weight.tensor, site.choices)
 
@@ -145,6 +150,15 @@ class Conv(Weighted):
         (shape,), weight = shapes, self.weight.shape
         channels = weight[1] * self.geometry.groups if self.geometry.transposed else weight[0]
         return (shape[0], channels, *self.geometry.output_size(shape[2:], weight[2:]))
+
+    def stencil(self, shape: Shape, rank: int) -> Stencil | None:
+        geometry = self.geometry
+        wraps = geometry.padding_mode != "zeros" and any(map(any, geometry.padding))
+        if rank != len(shape) - 2 or geometry.transposed or wraps:
+            return None
+        axes = zip(self.weight.shape[2:], geometry.dilation, geometry.padding, strict=True)
+        offsets = grid([torch.arange(kernel) * dilation - before for kernel, dilation, (before, _) in axes])
+        return Stencil(self.weight.tensor.flatten(2), offsets, tuple(geometry.stride), geometry.groups)
 
     def norm(self, site: Site) -> Bound:
         return conv_norm(self.weight.tensor, self.geometry, site.shape[2:], site.choices)

@@ -12,7 +12,8 @@ from torch import Tensor
 from lipcheck.graph import Shape
 from lipcheck.graph.box import EVERYTHING, TINY, Box, around
 from lipcheck.ops.base import Linear, Op, Site, count, largest, reduced, transposed, with_rank
-from lipcheck.ops.windows import Taps
+from lipcheck.ops.stencil import Stencil, grid
+from lipcheck.ops.windows import Taps, Window
 from lipcheck.rounding import Number, error_of, ratio, root, times
 from lipcheck.spectral import dense_norm
 
@@ -64,6 +65,28 @@ class Resample(Linear):
     def shape_for(self, *shapes: Shape) -> Shape:
         return _resized(shapes[0], self.axes)
 
+    def stencil(self, shape: Shape, rank: int) -> Stencil | None:
+        if not rank or min(self.axes, default=0) < len(shape) - rank:
+            return None
+        weight, offsets, stride = 1.0, [], []
+        for axis in range(len(shape) - rank, len(shape)):
+            taps = self.axes.get(axis) or Taps.sums(Window(1, 1), 1)
+            if taps.window is None:
+                return None
+            positions = taps.window.positions(taps.size)
+            used = taps.weight[(positions >= 0) & (positions < taps.size)].unique()
+            if len(used) != 1:
+                return None
+            weight *= used.item()
+            offsets.append(positions[0])
+            stride.append(taps.window.stride)
+        places = grid(offsets)
+        return Stencil(torch.full((len(places),), weight, dtype=torch.float64), places, tuple(stride))
+
+    def divisor(self, shape: Shape, axes: set[int]) -> int | None:
+        means = (taps.outputs == 1 and taps.matrix().eq(1 / taps.size).all() for taps in self.axes.values())
+        return count(shape, list(axes)) if set(self.axes) == axes and all(means) else None
+
     def gains(self, site: Site) -> Sequence[Number]:
         return [times(*(_taps_norm(taps, site.at(axis)) for axis, taps in self.axes.items()))]
 
@@ -103,6 +126,9 @@ class Sum(Linear):
 
     def shape_for(self, *shapes: Shape) -> Shape:
         return reduced(shapes[0], self.axes)
+
+    def divisor(self, shape: Shape, axes: set[int]) -> int | None:
+        return (count(shape, self.axes) if self.mean else 1) if set(self.axes) == axes else None
 
     def _squared_gain(self, site: Site) -> Number:
         entries = count(site.shape, self.axes)
@@ -144,6 +170,9 @@ class MaxPool(Op):
 
     def gains(self, site: Site) -> Sequence[Number]:
         return [root(self.overlap())]
+
+    def channel_gain(self, shape: Shape, rank: int) -> Number | None:
+        return root(self.overlap()) if min(self.axes, default=0) >= len(shape) - rank else None
 
     def pull_squares(self, site: Site, weight: Tensor) -> Sequence[Tensor]:
         return [_largest_over(weight, len(site.shape), list(self.axes)) * self.overlap()]

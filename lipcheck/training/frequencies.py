@@ -7,7 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from lipcheck.proof.ellipsoid.spaces import Torus, grid
+from lipcheck.ops.stencil import grid
+from lipcheck.proof.ellipsoid.spaces import Torus
 
 _EARLIER, _LOWER = 0.8, 0.7
 """How much less a frequency matters for each step before the last, and each place below the top."""

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from lipcheck.graph import Graph, Shape, Value
-from lipcheck.ops import Affine, Box, Conv, Reshape
-from lipcheck.proof.ellipsoid.pullback import Link
+from lipcheck.ops import Affine, Box, Reshape
+from lipcheck.proof.ellipsoid.pullback import Link, layer_rank
 from lipcheck.proof.ellipsoid.spaces import FLAT, Pitch, Space, product, quotient
 from lipcheck.proof.ellipsoid.steps import Enclose, Map, PlanStep, Share
 from lipcheck.rounding import error_of
@@ -41,7 +41,7 @@ class Joint:
         self.held: list[Value] = []
         self.balls: list[Value] = []
         self.links: list[Link] = []
-        self._ranks = {len(node.output.shape) - 2 for node in graph.nodes if isinstance(node.op, Conv)}
+        self._ranks = set(map(layer_rank, graph.nodes))
 
     def rank_of(self, value: Value) -> int:
         """How many of its last axes look spatial."""

@@ -11,13 +11,21 @@ from torch import Tensor
 
 from lipcheck.graph import Node, Value
 from lipcheck.graph.box import exact
-from lipcheck.ops import Affine, Box, Conv, Dense, Diagonal, MaxPool, Resample, Sum, Weighted
+from lipcheck.ops import Affine, Box, Diagonal, Linear, Weighted
+from lipcheck.ops.stencil import Stencil
 from lipcheck.proof.ellipsoid.joint import Joint, Seat
-from lipcheck.proof.ellipsoid.pullback import FLAT_OPS, Link, Stencil, acts_on_channels, stencil_of
+from lipcheck.proof.ellipsoid.pullback import (
+    FLAT_OPS,
+    Link,
+    acts_on_channels,
+    amplified,
+    layer_rank,
+    stencil_of,
+)
 from lipcheck.proof.ellipsoid.sectors import Sector, SectorGraph
 from lipcheck.proof.ellipsoid.spaces import FLAT, Pitch, Space, Torus, product
 from lipcheck.proof.ellipsoid.steps import Combine, Map, Plan, Pool, Project, Rescale
-from lipcheck.rounding import float_above, root
+from lipcheck.rounding import float_above
 
 _LONGEST_FUNNEL = 32
 
@@ -65,9 +73,7 @@ class _Planner:
             alone = node.inputs[0] not in joint.live and joint.uses[node.inputs[0]] == 1
             if alone or self._varies_by_position(node) or not self._carry(node):
                 self._sector(node, op.slopes())
-        elif isinstance(op, MaxPool):
-            self._max_pool(node, op)
-        elif not (isinstance(op, FLAT_OPS) and self._carry(node)):
+        elif not (self._carry(node) if isinstance(op, FLAT_OPS) else self._by_channel(node)):
             self._by_gains(node)
 
     def finish(self) -> Value:
@@ -101,14 +107,14 @@ class _Planner:
         gains = tuple(self.sectors.gains(node))
         self.joint.steps.append(Combine(balls, gains, node.op.orthogonal, node.output))
 
-    def _max_pool(self, node: Node, op: MaxPool) -> None:
-        """The scalar rule holds in each channel, so the ball keeps one free entry for each."""
-        joint, (x,) = self.joint, node.inputs
-        if x not in joint.live or min(op.axes, default=0) < len(x.shape) - joint.rank_of(x):
-            self._by_gains(node)
-            return
+    def _by_channel(self, node: Node) -> bool:
+        """Where the scalar rule holds in each channel, the ball keeps one free entry for each."""
+        joint, x = self.joint, node.inputs[0]
+        if x not in joint.live or (gain := node.op.channel_gain(x.shape, joint.rank_of(x))) is None:
+            return False
         ball = joint.take_ball(self._aligned(x), joint.channels_of(x))
-        joint.steps.append(Rescale(ball, exact(float_above(root(op.overlap()))), node.output))
+        joint.steps.append(Rescale(ball, exact(float_above(gain)), node.output))
+        return True
 
     def _sector(self, node: Node, slopes: Box) -> None:
         joint, (x,) = self.joint, node.inputs
@@ -166,13 +172,13 @@ class _Planner:
         in one symbol. The condition then passes from the grid to every frequency, and so to every size.
         """
         if any(len(value.shape) > 2 for value in (*node.inputs, node.output)):
-            return not isinstance(node.op, Dense) and self._by_frequency(node)
+            return layer_rank(node) != 0 and self._by_frequency(node)
         self.joint.park_all_but([] if self.joint.space.torus else list(self.joint.live))
         return self._flat(node)
 
     def _covering(self, rank: int) -> tuple[Pitch, Pitch]:
         """How far any filter reaches along each axis, and the points of a grid that covers such filters."""
-        convolutions = [node for node in self.graph.nodes if isinstance(node.op, Conv)]
+        convolutions = [node for node in self.graph.nodes if layer_rank(node)]
         offsets = [stencil.offsets for node in convolutions if (stencil := stencil_of(node, rank))]
         reach = torch.cat([torch.zeros(1, rank, dtype=torch.long), *offsets]).abs().amax(0).tolist()
         return tuple(reach), tuple(max(1, self.limits.resolution * far) for far in reach)
@@ -193,7 +199,7 @@ class _Planner:
         width = self._width_after([node], others, space)
         before = sum(map(space.width, set(node.inputs)))
         finest = max((node.output, *others), key=lambda value: math.prod(space.size(value)))
-        coarsest = node.output if isinstance(node.op, Weighted | Resample) else finest
+        coarsest = node.output if stencil_of(node, space.rank) else finest
         largest = max(entries(width, coarsest), entries(before, node.inputs[0]))
         return max(width, before) <= self.limits.width and largest <= self.limits.entries
 
@@ -256,18 +262,14 @@ class _Planner:
     def _pool(self, node: Node) -> bool:
         """A sum or mean over all positions needs no matrix."""
         joint, space, op, x = self.joint, self.joint.space, node.op, node.inputs[0]
-        if not isinstance(op, Sum | Resample) or not space.rank or joint.uses[x] > 1:
+        if not isinstance(op, Linear) or not space.rank or joint.uses[x] > 1:
             return False
-        size, axes = space.size(x), set(range(len(x.shape) - space.rank, len(x.shape)))
-        if node.output.size != space.width(x) or set(op.axes) != axes:
-            return False
-        if isinstance(op, Resample) and not all(t.matrix().eq(1 / t.size).all() for t in op.axes.values()):
+        divisor = op.divisor(x.shape, set(range(len(x.shape) - space.rank, len(x.shape))))
+        if divisor is None or node.output.size != space.width(x):
             return False
         joint.park_all_but([x])
         joint.settle()
-        joint.steps.append(
-            Pool(joint.space, size, 1 if isinstance(op, Sum) and not op.mean else math.prod(size))
-        )
+        joint.steps.append(Pool(joint.space, space.size(x), divisor))
         joint.use(x)
         joint.space, joint.held, joint.live = FLAT, [node.output], {node.output: Seat()}
         return True
@@ -275,8 +277,8 @@ class _Planner:
     def _by_frequency(self, node: Node) -> bool:
         joint, x = self.joint, node.inputs[0]
         known = [value for value in node.inputs if value in joint.live]
-        rank = 0 if isinstance(node.op, Dense) else joint.rank_of(known[0] if known else x)
-        rank = len(x.shape) - 2 if isinstance(node.op, Conv) else rank
+        if (rank := layer_rank(node)) is None:
+            rank = joint.rank_of(known[0] if known else x)
         rank = len(x.shape) - 2 if self.limits.resolution else rank
         if len(x.shape) <= rank:
             return False
@@ -285,7 +287,7 @@ class _Planner:
         if self.limits.resolution:
             reach, points = self._covering(rank)
             fresh = Space(Torus(x.shape[: -rank - 1], points, fresh.pitch, covering=True), fresh.pitch)
-            stencil = stencil and stencil.amplified(reach, points)
+            stencil = stencil and amplified(stencil, reach, points)
         if not (stencil or acts_on_channels(node, fresh)) or not self._fits(node, fresh, []):
             return False
         peers = self._peers(x, fresh)
@@ -340,7 +342,7 @@ def _slides(node: Node) -> bool:
 
 
 def _pads(node: Node) -> bool:
-    if not isinstance(node.op, Conv | Resample):
+    if not node.inputs:
         return False
     before, after = node.inputs[0].shape[2:], node.output.shape[2:]
     stencil = stencil_of(node, len(before))

@@ -15,8 +15,21 @@ import torch
 from torch import Tensor
 
 from lipcheck.graph import Node, Shape
-from lipcheck.ops import Add, Concat, Conv, Copying, Dense, Diagonal, Resample, Reshape, Sum, Taps, Weighted
-from lipcheck.proof.ellipsoid.spaces import Frequencies, Pitch, Space, grid
+from lipcheck.ops import (
+    Add,
+    Concat,
+    Conv,
+    Copying,
+    Dense,
+    Diagonal,
+    Linear,
+    Resample,
+    Reshape,
+    Sum,
+    Weighted,
+)
+from lipcheck.ops.stencil import Stencil
+from lipcheck.proof.ellipsoid.spaces import Frequencies, Pitch, Space
 from lipcheck.spectral.grid import window_autocorrelation
 
 FLAT_OPS = (Dense, Conv, Diagonal, Add, Copying, Resample, Sum)
@@ -34,82 +47,27 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return a.to(dtype) @ b.to(dtype)
 
 
-@dataclass(frozen=True, eq=False)
-class Stencil:
-    """y[p] = sum over taps k of weight[..., k] x[stride p + offsets[k]], where x is 0 outside its size."""
-
-    weight: Tensor
-    """(out, in / groups, taps), or (taps,) for the same filter on every channel."""
-    offsets: Tensor
-    stride: Pitch
-    groups: int = 1
-
-    def overhang(self, size: Sequence[int], output_size: Sequence[int]) -> Pitch:
-        """How far it reads past either end of each axis."""
-        axes = zip(self.offsets.T.tolist(), self.stride, size, output_size, strict=True)
-        return tuple(max(0, -min(taps), s * (out - 1) + max(taps) - (n - 1)) for taps, s, n, out in axes)
-
-    def amplified(self, reach: Pitch, points: Pitch) -> Stencil:
-        """A filter whose symbols on a grid have this one's, at any frequency, as a convex combination.
-
-        The combination is that of `spectral.grid`, and is the same for all filters with offsets in `reach`.
-        """
-        weight = self.weight.double()
-        for offsets, far, count in zip(self.offsets.T, reach, points, strict=True):
-            weight = weight / window_autocorrelation(2 * far + 1, count)[offsets + far] if far else weight
-        return replace(self, weight=weight)
-
-    def pull(self, rows: Tensor, waves: Tensor, *, absolute: bool) -> Tensor:
-        weight = self.weight.to(rows.real).abs() if absolute else self.weight.to(rows.real)
-        taps = weight.reshape(-1, len(self.offsets)).T
-        if waves.is_complex():
-            symbols = torch.complex(waves.real.to(taps) @ taps, waves.imag.to(taps) @ taps)
-        else:
-            symbols = taps.sum(0, keepdim=True)
-        if weight.dim() == 1:
-            return as_matrix(rows) * symbols[:, None]
-        symbols = symbols.unflatten(1, (self.groups, -1, weight.shape[1]))
-        if self.groups == 1:
-            return matmul(rows, symbols[:, 0])
-        grouped = as_matrix(rows).unflatten(2, (self.groups, -1)).transpose(1, 2)
-        return matmul(grouped, symbols).transpose(1, 2).flatten(2)
-
-
 def stencil_of(node: Node, rank: int) -> Stencil | None:
-    """The node as a filter over its last `rank` axes, if it is one."""
-    op, shape = node.op, node.inputs[0].shape
-    if isinstance(op, Dense) and rank == 0 and len(op.weight.shape) == 2:
-        return Stencil(op.weight.tensor[..., None], grid([]), ())
-    if isinstance(op, Conv) and rank == len(shape) - 2:
-        geometry = op.geometry
-        if geometry.transposed or (geometry.padding_mode != "zeros" and any(map(any, geometry.padding))):
-            return None
-        axes = zip(op.weight.shape[2:], geometry.dilation, geometry.padding, strict=True)
-        offsets = grid([torch.arange(kernel) * dilation - before for kernel, dilation, (before, _) in axes])
-        return Stencil(op.weight.tensor.flatten(2), offsets, tuple(geometry.stride), geometry.groups)
-    if isinstance(op, Resample) and rank and min(op.axes, default=0) >= len(shape) - rank:
-        return _averaging([op.axes.get(axis) for axis in range(len(shape) - rank, len(shape))])
-    return None
+    return (
+        node.op.stencil(node.inputs[0].shape, rank) if isinstance(node.op, Linear) and node.inputs else None
+    )
 
 
-def _averaging(axes: list[Taps | None]) -> Stencil | None:
-    weight, offsets, stride = 1.0, [], []
-    for taps in axes:
-        if taps is None:
-            offsets.append(torch.zeros(1, dtype=torch.long))
-            stride.append(1)
-            continue
-        if taps.window is None:
-            return None
-        positions = taps.window.positions(taps.size)
-        used = taps.weight[(positions >= 0) & (positions < taps.size)].unique()
-        if len(used) != 1:
-            return None
-        weight *= used.item()
-        offsets.append(positions[0])
-        stride.append(taps.window.stride)
-    places = grid(offsets)
-    return Stencil(torch.full((len(places),), weight, dtype=torch.float64), places, tuple(stride))
+def layer_rank(node: Node) -> int | None:
+    """For a layer with weights, how many axes follow its channels: 0 if it is dense."""
+    axes = len(node.output.shape)
+    return axes - 1 - node.op.channel_axis % axes if isinstance(node.op, Weighted) else None
+
+
+def amplified(stencil: Stencil, reach: Pitch, points: Pitch) -> Stencil:
+    """A filter whose symbols on a grid have this one's, at any frequency, as a convex combination.
+
+    The combination is that of `spectral.grid`, and is the same for all filters with offsets in `reach`.
+    """
+    weight = stencil.weight.double()
+    for offsets, far, count in zip(stencil.offsets.T, reach, points, strict=True):
+        weight = weight / window_autocorrelation(2 * far + 1, count)[offsets + far] if far else weight
+    return replace(stencil, weight=weight)
 
 
 def acts_on_channels(node: Node, space: Space) -> bool:
@@ -153,7 +111,7 @@ class Link:
         """The rows for each input. Without frequencies, weights count as their sizes."""
         node, op, absolute = self.node, self.node.op, frequencies is None
         if self.stencil:
-            return [self.stencil.pull(rows, self.waves(space, frequencies), absolute=absolute)]
+            return [_pull_filter(self.stencil, rows, self.waves(space, frequencies), absolute=absolute)]
         if isinstance(op, Diagonal):
             return [rows * space.largest(op.slope.abs() if absolute else op.slope, node.output).to(rows.real)]
         if isinstance(op, Add):
@@ -184,23 +142,35 @@ class Link:
         return self.node.op.index(*(value.shape for value in self.node.inputs)).flatten() + 1
 
 
+def _pull_filter(stencil: Stencil, rows: Tensor, waves: Tensor, *, absolute: bool) -> Tensor:
+    weight = stencil.weight.to(rows.real)
+    taps = (weight.abs() if absolute else weight).reshape(-1, len(stencil.offsets)).T
+    if waves.is_complex():
+        symbols = torch.complex(waves.real.to(taps) @ taps, waves.imag.to(taps) @ taps)
+    else:
+        symbols = taps.sum(0, keepdim=True)
+    if weight.dim() == 1:
+        return as_matrix(rows) * symbols[:, None]
+    symbols = symbols.unflatten(1, (stencil.groups, -1, weight.shape[1]))
+    if stencil.groups == 1:
+        return matmul(rows, symbols[:, 0])
+    grouped = as_matrix(rows).unflatten(2, (stencil.groups, -1)).transpose(1, 2)
+    return matmul(grouped, symbols).transpose(1, 2).flatten(2)
+
+
 def _pull_layer(node: Node, op: Weighted, weight: Tensor, rows: Tensor) -> Tensor:
     (x,), y = node.inputs, node.output
     # Some exporters write a dense layer as a convolution that covers its whole input.
-    plain = (
-        not (op.geometry.transposed or any(map(any, op.geometry.padding)))
-        if isinstance(op, Conv)
-        else weight.dim() == 2
-    )
+    edges = isinstance(op, Conv) and (op.geometry.transposed or any(map(any, op.geometry.padding)))
+    plain = not edges and (isinstance(op, Conv) or weight.dim() == 2)
     if plain and (len(weight), weight[0].numel()) == (y.size, x.size):
         return matmul(rows, weight.flatten(1)[None])
     fields = as_matrix(rows).reshape(-1, *y.shape)
     if isinstance(op, Dense):
         return (fields @ weight).reshape(1, len(fields), -1)
     batch, live = (len(fields) * x.shape[0], *x.shape[1:]), rows.requires_grad or weight.requires_grad
-    return _transposed(lambda z: op.apply(z, weight), batch, fields.flatten(0, 1), live).reshape(
-        1, len(fields), -1
-    )
+    pulled = _transposed(lambda z: op.apply(z, weight), batch, fields.flatten(0, 1), live)
+    return pulled.reshape(1, len(fields), -1)
 
 
 def _transposed(linear: Callable[[Tensor], Tensor], shape: Shape, rows: Tensor, live: bool) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lipcheck.graph import Shape, Value
 from lipcheck.ops.base import largest_along
+from lipcheck.ops.stencil import grid
 
 Pitch = tuple[int, ...]
 """A number of grid points along each spatial axis."""
@@ -22,13 +23,6 @@ def product(a: Pitch, b: Pitch) -> Pitch:
 
 def quotient(a: Pitch, b: Pitch) -> Pitch:
     return tuple(x // y for x, y in zip(a, b, strict=True))
-
-
-def grid(axes: list[Tensor]) -> Tensor:
-    """Every combination of one entry from each axis, one to a row."""
-    if not axes:
-        return torch.zeros(1, 0, dtype=torch.long)
-    return torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(axes))
 
 
 @dataclass(frozen=True, eq=False)
