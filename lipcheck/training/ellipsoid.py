@@ -96,11 +96,9 @@ class EllipsoidBound(nn.Module):
 
     def forward(self, constants: Constants) -> Tensor:
         """The logarithm of the bound."""
-        plan = replace(
-            self.plan, steps=tuple(new for step in self.plan.steps for new in self._now(step, constants))
-        )
+        steps = tuple(new for step in self.plan.steps for new in self._now(step, constants))
         try:
-            return interpret(plan, _Training(self)).mean_log.to(self.like) / 2
+            return interpret(replace(self.plan, steps=steps), _Training(self)).mean_log.to(self.like) / 2
         except Unproved:  # A weight is not finite.
             return self.like + math.nan
 

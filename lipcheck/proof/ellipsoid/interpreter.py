@@ -106,7 +106,8 @@ def interpret(plan: Plan, policy: Policy) -> Block:
     for step in plan.steps:
         match step:
             case Map():
-                blocks[None] = _mapped(step, {key: take(key) for key in step.sources}, policy)
+                sources = (*step.balls, None) if step.held else step.balls
+                blocks[None] = _mapped(step, {key: take(key) for key in sources}, policy)
             case Pool():
                 blocks[None] = _pooled(step, take(None), policy)
             case Enclose():

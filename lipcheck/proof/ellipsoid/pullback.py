@@ -15,19 +15,7 @@ import torch
 from torch import Tensor
 
 from lipcheck.graph import Node, Shape
-from lipcheck.ops import (
-    Add,
-    Concat,
-    Conv,
-    Copying,
-    Dense,
-    Diagonal,
-    Linear,
-    Resample,
-    Reshape,
-    Sum,
-    Weighted,
-)
+from lipcheck.ops import Add, Concat, Conv, Copying, Dense, Diagonal, Linear, Resample, Reshape, Sum, Weighted
 from lipcheck.ops.stencil import Stencil
 from lipcheck.proof.ellipsoid.spaces import Frequencies, Pitch, Space
 from lipcheck.spectral.grid import window_autocorrelation
@@ -48,9 +36,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def stencil_of(node: Node, rank: int) -> Stencil | None:
-    return (
-        node.op.stencil(node.inputs[0].shape, rank) if isinstance(node.op, Linear) and node.inputs else None
-    )
+    op = node.op
+    return op.stencil(node.inputs[0].shape, rank) if isinstance(op, Linear) and node.inputs else None
 
 
 def layer_rank(node: Node) -> int | None:

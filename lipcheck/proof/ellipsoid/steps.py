@@ -48,10 +48,6 @@ class Map:
         return sum(map(self.space.width, self.results))
 
     @property
-    def sources(self) -> tuple[Value | None, ...]:
-        return (*self.balls, None) if self.held else self.balls
-
-    @property
     def roundings(self) -> int:
         """T as computed is within this many roundings of `sizes` from the true one."""
         transform = 4 * self.held[0].size + 32 * self.leaving.rank if self.leaving else 0
@@ -86,9 +82,8 @@ class Map:
             rows[value] = as_matrix(rows[value]) + as_matrix(more) if value in rows else more
 
         def rows_of(value: Value) -> Tensor:
-            return (
-                rows.pop(value) if value in rows else like.new_zeros(1, self.width, self.space.width(value))
-            )
+            shape = (1, self.width, self.space.width(value))
+            return rows.pop(value) if value in rows else like.new_zeros(shape)
 
         identity, widths = like.new_ones(self.width), [self.space.width(value) for value in self.results]
         starts = as_matrix(identity).split(widths, -1) if len(widths) > 1 else [identity]
