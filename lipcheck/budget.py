@@ -1,10 +1,165 @@
-"""Every number that trades effort for tightness. None of them can make a bound wrong.
+"""The numbers that trade effort for tightness. None of them can make a bound wrong.
 
 Work is counted in the multiplications of a dense float64 matrix product that take as long, so that results
 repeat. Sizes are counted in the entries of a tensor.
 """
 
+from typing import NamedTuple
+
+# What things cost.
+
+ENTRY_WORK = 20
+"""One pass over one entry of a tensor."""
+STEP_WORK = 2e5
+"""One pass through one step of a program, however small."""
+SLOW_PRODUCT_WORK = 5
+"""One multiplication of a float64 convolution."""
+PATCH_COST, PATCH_WORK = 3, 2e4
+"""An entry of a patch beside one of a whole row, and a patch's own cost in each step."""
+TUNING_STEP_WORK, TUNED_NEURON_WORK = 5e7, 150 * ENTRY_WORK
+"""A step of tuning however few the cells, and for each neuron of each."""
+RUN_ENTRY_WORK, RUN_NODE_WORK = 30, 500_000
+"""To run a graph with its gradient: for an entry, and for a node however small."""
+RUN_CONV_WORK, UNFOLDING_WORK = 50_000, 10
+"""A convolution in float64 takes its samples one by one, and copies the input for each tap. 3-d is slower."""
+SOLVER_ITERATIONS = 100
+"""Of a usual solver, for a value and its gradient."""
+ITERATION_NODES, ITERATION_ENTRY_WORK = 2, 200
+"""A solver's own arithmetic in each of them."""
+
+# Memory.
+
+BATCH_ENTRIES = 2**18
+"""What fits a cache."""
+FORM_ENTRIES = 2**24
+"""The generators of one variable in one region."""
+CELL_ENTRIES, MOST_CELLS, MOST_BATCHES = 2**22, 512, 16
+"""For a batch of cells, and the batches of a round."""
+TREE_BYTES = 2**30
+MOST_ENTRIES_TRACKED = 20_000_000
+"""Past this size of a tensor, an l2 bound keeps one number for it, not one for each entry."""
+
+# The clock, and when to stop.
+
+QUICK_SHARE, RANGES_SHARE, LINEAR_SHARE = 0.25, 0.3, 0.25
+"""Of the time that is left: for the first witness, for tuning ranges, and for linear bounds."""
+NEGLIGIBLE_GAP = 1e-4
+GRACE = 2.0
+"""Seconds that the default methods get in any case, so that a slow start does not cost their bound."""
+SMALL_MODEL = 1e6
+"""In multiplications."""
+
 # Linear bounds on a region.
+
+DEFAULT_WORK, TIGHT_WORK = 1e10, 2e11
+WORK_ON_A_RANGE = 5e10
+"""The least for the longest row of a Jacobian, on a bounded region."""
+FEWEST_PASSES = 16
+"""A graph is lowered as far as the work would take a vector this often."""
+INTERVAL_PASSES = 8
+"""What the intervals and one backward bound cost."""
+ZONOTOPE_SHARE = 0.3
+OUTLINE_PIECES = 15
+NEWTON_STEPS, SQUARINGS, PERRON_STEPS = 3, 3, 6
+"""To share a row between a ball and its box, for an ellipsoid's longest axis, and for a cell's l2 norm."""
+MOST_SLACK = 5e-4
+"""Past this share of a range, roundoff gets symbols of its own."""
+
+# Tuning slopes.
+
+TUNING_WORK = 4e11
+"""For all the ranges of a program."""
+TUNING_STEPS, CELL_TUNING_STEPS, FEWEST_TUNING_STEPS = 20, 10, 6
+TUNING_RATES = (0.2, 0.03, 0.2, 0.3)
+"""For the slopes below and above, the log of the ellipsoid's multiplier, and the splits' multipliers."""
+BISECTIONS = 5
+
+# Trees for the Jacobian.
+
+TREE_WORK = 1.5e11
+"""One or two minutes of one core."""
+QUICK_TREE_WORK = 8e9
+"""After this, the long search for a witness is worth its time."""
+UNASKED_TREE_SHARE = 0.1
+"""For a gate without a gap on many inputs, where branching seldom decides."""
+TREE_SEARCH_SHARE = 2 / 3
+"""Of the time that is left. The rest is for the replay."""
+FEW_INPUTS = 16
+CELL_WORK = 2**30
+"""For one method on one cell."""
+VALUE_SYMBOLS, DERIVATIVE_SYMBOLS = 16, 64
+"""For each elementwise step."""
+BACKWARD_DEPTH, BACKWARD_NEURONS = 4, 8
+"""A cell gets backward bounds from so many elementwise steps, if its parent had so many unstable neurons."""
+REGRESSED_CUTS, REGRESSED_NEURONS, RIDGE = 8, 64, 0.05
+FEASIBILITY_STEPS, CENTRING = 24, 0.15
+LIPSDP_NEURONS, LIPSDP_WITH_FEW_INPUTS, LIPSDP_RANK = 24, 90, 6
+"""It is tried from this many unstable neurons. A split of one of few inputs settles many for less."""
+KINK_SHARE, CROWD = 0.3, 24
+"""A kink is cut if it has that share of the best input's score, while so few neurons are unstable."""
+LIPSDP_MOMENTUM = 0.5
+LIPSDP_NOISE = 0.03
+LIPSDP_STIFFEST = 1e-3
+"""The least r, for the multiplier of a neuron with one slope. Rounding grows as r shrinks."""
+LIPSDP_INFLATIONS = (0.004, 0.03, 0.2, 1.0, 4.0, 40.0)
+
+# Trees for the longest row.
+
+MOST_ROWS, MOST_ROW_ROUNDS = 32, 32
+ROW_PATIENCE, LEAST_ROW_GAIN = 6, 1.002
+
+# Steep slopes.
+
+
+class SearchSize(NamedTuple):
+    work: float
+    step_work: float
+    starts: tuple[int, int]
+    steps: tuple[int, int]
+    """The fewest and the most."""
+    population: int
+    generations: int
+
+
+QUICK_SEARCH = SearchSize(2e9, 1e7, (1, 32), (3, 30), 256, 12)
+THOROUGH_SEARCH = SearchSize(2e11, 3e7, (4, 256), (12, 400), 4096, 80)
+MOST_ACTIVATIONS = 150_000_000
+"""That one pass may keep for its gradient."""
+END_WORK, MOST_END_WORK, SUBSET_COST = 300, 4e7, 8
+"""To keep one entry of a secant's ends in step, for all of them, and the factor in a property's region."""
+MOST_SOLVING = 2e10
+"""Less than for other graphs, as a hard solve can take ten times the iterations that are counted."""
+WIDEST_SECANT = 0.3
+RESAMPLED_INPUTS, MOST_RESAMPLING = 32, 2.5e10
+"""With no more inputs than this, resampling finds what no gradient points to."""
+LEAST_POPULATION, OVERRUN = 16, 6
+"""A smaller population finds nothing, so this one may take that many times its share of the work."""
+CHILDREN_OF_A_PARENT, FRESH_SHARE, CLIMBING_ROUNDS = 16, 0.25, 12
+GAINS_WORK, MOST_GAINS_WORK, GAINS_ROUNDS = 2e9, 1e11, 8
+"""For the samples, whatever the clock says; and for all rounds or secants of a large model."""
+GAINS_INPUT_WORK = 100
+START_SCALES = (0.1, 1.0, 0.0, 0.3, 3.0, 0.01, 10.0, 1.0)
+ANCHOR_ENTRIES, FEWEST_ANCHORS = 512, 8
+ANCHOR_ROUNDS = 300
+
+# Radii.
+
+MOST_SAMPLES, SAMPLES_WORK = 200, 2e10
+"""In a batch."""
+ATTACK_STEP_WORK, MOST_ATTACKED_RIVALS = 1e8, 9
+SEEK_STEPS, PRESS_STEPS, ATTACK_STARTS = 10, 25, 2
+BALL_WORK, RADII_WORK, TIGHT_RADII = 6e10, 6e11, 4
+"""For one bound on one sample, and for the search for all their radii. `tight` multiplies both."""
+MOST_RADIUS_TRIALS, MOST_TUNED_RIVALS = 5, 32
+MARGIN_TREE_WORK, MOST_WORK_TO_TUNE_RANGES = 6e10, 5e8
+HOPELESS_LOSS = 4.0
+"""A bound that loses this many times the margin is past saving."""
+FREE_SIDE = 0.2
+"""How much a neuron's gap counts on the side where its slope can be tuned."""
+MOST_DIRECTION_ENTRIES = 20_000_000
+LOOSE_PRODUCT = 30
+"""Past this many times the bound, the product of the layers is too coarse to carry roundoff."""
+ROUNDOFF_TRIALS, FIRST_ROUNDOFF_BALL, WORTH_A_TRIAL = 6, 1.25, 0.03
 
 # The ellipsoid of a whole network. A capacity is (width, entries, unrolled), as in the planner's `Capacity`.
 

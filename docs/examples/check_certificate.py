@@ -234,7 +234,7 @@ def main(model_path, certificate_path):
     try:
         certificate = np.load(certificate_path, allow_pickle=False)
         claim = float(certificate["upper"])
-        if certificate["version"] != 1:
+        if certificate["version"] not in (1, 2):
             raise NotCovered("the certificate is of another version")
         with np.errstate(all="ignore"):
             bound = proved_bound(read_chain(model_path), certificate)

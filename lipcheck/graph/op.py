@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from torch import Tensor
 
 from lipcheck.graph.box import EVERYTHING, Box, Shape
 from lipcheck.graph.choices import NO_CHOICES, Choices
 from lipcheck.rounding import Number
+
+if TYPE_CHECKING:
+    from lipcheck.ops.lowering import Lowering, Variable
 
 Obstacle = Literal["unbounded", "unsupported"]
 
@@ -66,6 +70,9 @@ class Op:
     selects: ClassVar[bool] = False
     """Whether each output entry follows one input at a time, so that l-infinity takes the largest term."""
 
+    is_settled_by_signs: ClassVar[bool] = False
+    """Whether its rules gain nothing from narrower inputs than its own neurons ask for."""
+
     precision: ClassVar[float] = 1e-13
     """How far, relatively, `run` in float64 may be from the real result. Observed slopes allow for it."""
 
@@ -93,6 +100,14 @@ class Op:
     def image(self, site: Site) -> Box:
         """A box that holds every output."""
         return EVERYTHING
+
+    def lower(self, to: Lowering, *inputs: Variable) -> Variable:
+        """Spells the operator exactly, in affine maps and functions of one variable. Raises NoBound."""
+        raise NoBound("unsupported", "has no linear bound")
+
+    def multiplications(self, shapes: Sequence[Shape], output_shape: Shape) -> int:
+        """Roughly, to run it once. Effort is planned from this, so that results repeat."""
+        return math.prod(output_shape)
 
     def weighted_gains(self, site: Site, weight: Tensor) -> Sequence[Number] | None:
         """The gains of sqrt(weight) * y, for a weight in [0, 1] that broadcasts to y."""

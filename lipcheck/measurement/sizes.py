@@ -22,7 +22,7 @@ from lipcheck.graph import Graph, Shape
 from lipcheck.ops import Opaque
 from lipcheck.ops.assumed import Assumed
 from lipcheck.proof.problem import Problem
-from lipcheck.proof.sizes.readings import Readings, is_abridged
+from lipcheck.proof.sizes.readings import SizeReadings, is_abridged
 from lipcheck.proof.sizes.rules import size_free_ranges
 
 Resize = Callable[[int, int], int]
@@ -46,7 +46,7 @@ def at_other_sizes(model: Model) -> Iterator[Model]:
     smallest = islice(_readings(model, graph, _shrinkings(graph)), _MOST_SMALL)
     found = [*_readings(model, graph, _resizings(graph)), *smallest]
     others = {other: reading for other, reading in found if not is_abridged(reading, graph)}
-    readings = Readings(graph, list(others.values()))
+    readings = SizeReadings(graph, list(others.values()))
     if len(readings.twins) == len(graph.nodes):
         uses = _uses_of_sizes(model, [each.request for each in (model, *dict(found))])
         if not uses:
@@ -64,7 +64,7 @@ def at_other_sizes(model: Model) -> Iterator[Model]:
         yield replace(other, graph=replace(reading, names=dict.fromkeys(graph.names, ())))
 
 
-def _shows_an_obstacle(readings: Readings) -> bool:
+def _shows_an_obstacle(readings: SizeReadings) -> bool:
     problem = Problem(readings.graph, any_size=True, resized=tuple(readings.others))
     nodes = size_free_ranges(problem).graph.nodes if readings.others else ()
     return any(isinstance(node.op, Opaque) for node in nodes)

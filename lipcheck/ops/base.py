@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from lipcheck.graph import Shape
+from lipcheck.graph.box import Box
+from lipcheck.graph.linear import LinearOperator, Traced
 from lipcheck.graph.op import NoBound, Obstacle, Op, Site
 from lipcheck.ops.stencil import Stencil
+
+if TYPE_CHECKING:
+    from lipcheck.ops.lowering import Lowering, Variable
 
 __all__ = ["NoBound", "Obstacle", "Op", "Site"]
 
@@ -38,6 +45,33 @@ class Linear(Op):
 
     def pull_abs(self, site: Site, weight: Tensor) -> Sequence[Tensor]:
         return transposed(lambda *radii: self.push_abs(site, *radii), site.shapes, weight)
+
+    def lower(self, to: Lowering, *inputs: Variable) -> Variable:
+        return to.affine(self, *inputs)
+
+    def constant_term(self, site: Site) -> Box | None:
+        """Holds the constant term, for a site whose boxes hold only 0. None if it is exactly 0."""
+        at_zero = self.run(*(torch.zeros(shape, dtype=torch.float64) for shape in site.shapes))
+        return self.image(site) if at_zero.any() else None
+
+    def operators(self, site: Site, device: str) -> Sequence[LinearOperator]:
+        """The matrix of each input. Tracing serves every operator, and an override is only quicker."""
+        return [each.stored_if_small(device) for each in self.traced(site)]
+
+    def traced(self, site: Site) -> list[Traced]:
+        def alone(fn: Callable[..., Tensor], place: int, x: Tensor) -> Tensor:
+            return fn(*(x if i == place else x.new_zeros(shape) for i, shape in enumerate(site.shapes)))
+
+        products, run_abs = self.multiplications(site.shapes, site.output_shape), partial(self.push_abs, site)
+        return [
+            Traced(
+                (shape, site.output_shape),
+                products,
+                partial(alone, self.run_linear, i),
+                partial(alone, run_abs, i),
+            )
+            for i, shape in enumerate(site.shapes)
+        ]
 
 
 def transposed(linear: Callable[..., Tensor], shapes: Sequence[Shape], vector: Tensor) -> Sequence[Tensor]:

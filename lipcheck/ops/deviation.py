@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,6 +12,9 @@ from torch import Tensor
 from lipcheck.graph.box import Box
 from lipcheck.ops.base import Site, count
 from lipcheck.ops.normalization import Normalizing
+
+if TYPE_CHECKING:
+    from lipcheck.ops.lowering import Lowering, Variable
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,3 +37,8 @@ class OverDeviation(Normalizing):
     def image(self, site: Site) -> Box:
         limit = math.sqrt(count(site.shape, self.axes))
         return Box.of(-limit, limit).widened()
+
+    def lower(self, to: Lowering, *inputs: Variable) -> Variable:
+        x = to.less_mean(inputs[0], self.axes)
+        divisor = to.shifted(to.power(to.squares(x, self.axes, mean=True), 0.5), self.eps)
+        return to.product(x, to.broadcast(to.power(divisor, -1), x.shape))

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from lipcheck.graph import Const
 from lipcheck.graph.box import Box, exact
+from lipcheck.graph.linear import IDENTITY, LinearOperator, Scaling
 from lipcheck.ops.base import Linear, Op, Site, finite, largest
 from lipcheck.ops.curves import Curve
 from lipcheck.rounding import Number, error_of
+
+if TYPE_CHECKING:
+    from lipcheck.ops.lowering import Lowering, Variable
 
 
 class Entrywise(Op):
@@ -56,6 +62,10 @@ class Diagonal(Entrywise, Linear):
     def slopes(self) -> Box:
         slopes = Box.of(self.slope, self.slope)
         return slopes.widened(self.error) if self.error else slopes
+
+    def operators(self, site: Site, device: str) -> Sequence[LinearOperator]:
+        slopes = self.slope.expand(site.shape).flatten()
+        return [IDENTITY if (slopes == 1).all() and not self.error else Scaling(slopes.to(device))]
 
 
 def point(const: Const | None, default: float) -> Box:
@@ -126,6 +136,10 @@ class BatchNorm(Diagonal):
     def image(self, site: Site) -> Box:
         return (site.box + point(self.mean.map(torch.neg), 0.0)) * self.slopes() + point(self.beta, 0.0)
 
+    def constant_term(self, site: Site) -> Box:
+        """It is computed, so a 0 may be rounding."""
+        return self.image(site)
+
 
 @dataclass(frozen=True, eq=False)
 class Activation(Entrywise):
@@ -133,6 +147,7 @@ class Activation(Entrywise):
 
     curve: Curve
     kind = "activation"
+    is_settled_by_signs = True
 
     @property
     def label(self) -> str:  # type: ignore[override]
@@ -156,6 +171,9 @@ class Activation(Entrywise):
     def image(self, site: Site) -> Box:
         return self.curve.values(site.box)
 
+    def lower(self, to: Lowering, *inputs: Variable) -> Variable:
+        return to.elementwise(self.curve, *inputs)
+
 
 @dataclass(frozen=True, eq=False)
 class Add(Entrywise, Linear):
@@ -177,6 +195,10 @@ class Add(Entrywise, Linear):
     def image(self, site: Site) -> Box:
         a, b = site.boxes
         return a + (Box(-b.hi, -b.lo) if self.subtract else b)
+
+    def operators(self, site: Site, device: str) -> Sequence[LinearOperator]:
+        minus = torch.full((math.prod(site.shape),), -1.0, dtype=torch.float64, device=device)
+        return [IDENTITY, Scaling(minus) if self.subtract else IDENTITY]
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,6 +222,9 @@ class Extremum(Entrywise):
         a, b = site.boxes
         return Box(self.run(a.lo, b.lo), self.run(a.hi, b.hi))
 
+    def lower(self, to: Lowering, *inputs: Variable) -> Variable:
+        return to.larger(*inputs) if self.label == "max" else to.smaller(*inputs)
+
 
 @dataclass(frozen=True, eq=False)
 class Mul(Entrywise):
@@ -217,3 +242,6 @@ class Mul(Entrywise):
 
     def image(self, site: Site) -> Box:
         return site.boxes[0] * site.boxes[1]
+
+    def lower(self, to: Lowering, *inputs: Variable) -> Variable:
+        return to.product(*inputs)

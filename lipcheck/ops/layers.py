@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lipcheck.graph import Const, ConvGeometry, Shape
 from lipcheck.graph.box import EVERYTHING, Box, around
+from lipcheck.graph.linear import Convolution, DenseMatrix, LinearOperator
 from lipcheck.ops.base import Linear, Site, largest_along
 from lipcheck.ops.stencil import Stencil, grid
 from lipcheck.rounding import Number, error_of, times
@@ -93,6 +94,9 @@ class Weighted(Linear):
         )
         return box + Box.of(bias, bias)
 
+    def multiplications(self, shapes: Sequence[Shape], output_shape: Shape) -> int:
+        return math.prod(output_shape) * self.weight.tensor.numel() // max(1, output_shape[self.channel_axis])
+
 
 @dataclass(frozen=True, eq=False)
 class Dense(Weighted):
@@ -128,6 +132,11 @@ class Dense(Weighted):
 
     def scaled_weight(self, inputs: Tensor, outputs: Tensor) -> Tensor:
         return self.weight.tensor.double() * outputs[:, None] * inputs
+
+    def operators(self, site: Site, device: str) -> Sequence[LinearOperator]:
+        if self.weight.shape != (math.prod(site.output_shape), math.prod(site.shape)):
+            return super().operators(site, device)
+        return [DenseMatrix(self.weight.tensor.to(device, torch.float64))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,3 +179,11 @@ class Conv(Weighted):
         second = second.expand(groups * weight.shape[1]).reshape(groups, 1, -1, 1)
         grouped = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
         return torch.reshape(grouped * (first * second), weight.shape)
+
+    def operators(self, site: Site, device: str) -> Sequence[LinearOperator]:
+        geometry, (traced,) = self.geometry, self.traced(site)
+        is_even = all(before == after >= 0 for before, after in geometry.padding)
+        if geometry.transposed or geometry.padding_mode != "zeros" or not is_even:
+            return [traced]
+        weight = self.weight.tensor.to(device, torch.float64)
+        return [Convolution(traced.shapes, traced.products, weight, geometry)]

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from lipcheck.graph import Shape
 from lipcheck.graph.box import Box, exact
+from lipcheck.graph.linear import IDENTITY, IndexMap, LinearOperator
 from lipcheck.ops.base import Linear, Site, largest, transposed, with_rank
 from lipcheck.rounding import Number, root
 
@@ -39,6 +41,13 @@ class Copying(Linear):
         sizes = [math.prod(shape) for shape in shapes]
         places = torch.arange(1, sum(sizes) + 1, dtype=torch.float64).split(sizes)
         return self.run(*map(torch.reshape, places, shapes)).long() - 1
+
+    def operators(self, site: Site, device: str) -> Sequence[LinearOperator]:
+        index, sizes = self.index(*site.shapes).flatten().to(device), list(map(math.prod, site.shapes))
+        return [
+            IndexMap((index - start).where((start <= index) & (index < start + size), size), size)
+            for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)
+        ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +84,9 @@ class Reshape(Copying):
     def image(self, site: Site) -> Box:
         box = site.box
         return Box(box.lo.reshape(()), box.hi.reshape(())) if box.lo.numel() == 1 else super().image(site)
+
+    def operators(self, site: Site, device: str) -> Sequence[LinearOperator]:
+        return [IDENTITY]
 
 
 @dataclass(frozen=True, eq=False)

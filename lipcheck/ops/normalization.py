@@ -5,14 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from lipcheck.graph.box import Box, exact
+from lipcheck.ops import activations
 from lipcheck.ops.base import Site, count, finite, largest
-from lipcheck.ops.vector import AlongAxes, length
+from lipcheck.ops.vector import AlongAxes, Length, length
 from lipcheck.rounding import Number, error_of
+
+if TYPE_CHECKING:
+    from lipcheck.ops.lowering import Lowering, Variable
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +96,11 @@ class Standardize(Normalizing):
         inverse = Box.of(1 / deviation.hypot(exact(self.eps).sqrt()), 1 / self.least_divisor(site))
         return (box * inverse.widened(error_of(entries + 16))).within(-limit, limit).widened()
 
+    def lower(self, to: Lowering, *inputs: Variable) -> Variable:
+        x = to.less_mean(inputs[0], self.axes) if self.centred else inputs[0]
+        variance = to.shifted(to.squares(x, self.axes, mean=True), self.eps)
+        return to.product(x, to.broadcast(to.power(variance, -0.5), x.shape))
+
 
 @dataclass(frozen=True, eq=False)
 class UnitLength(Normalizing):
@@ -108,3 +118,8 @@ class UnitLength(Normalizing):
 
     def image(self, site: Site) -> Box:
         return Box.of(-1.0, 1.0)
+
+    def lower(self, to: Lowering, *inputs: Variable) -> Variable:
+        (x,) = inputs
+        divisor = to.elementwise(activations.clip(self.eps), Length(self.axes).lower(to, x))
+        return to.product(x, to.broadcast(to.power(divisor, -1), x.shape))

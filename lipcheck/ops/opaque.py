@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -12,6 +13,9 @@ from lipcheck.graph import Const, Shape
 from lipcheck.graph.box import Box
 from lipcheck.ops.base import NoBound, Obstacle, Op, Site
 from lipcheck.rounding import Number
+
+if TYPE_CHECKING:
+    from lipcheck.ops.lowering import Lowering, Variable
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,3 +62,6 @@ class Constant(Op):
 
     def image(self, site: Site) -> Box:
         return Box.of(self.const.tensor, self.const.tensor)
+
+    def lower(self, to: Lowering, *inputs: Variable) -> Variable:
+        return to.constant(self.const.tensor)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -16,6 +17,9 @@ from lipcheck.ops.stencil import Stencil, grid
 from lipcheck.ops.windows import Taps, Window
 from lipcheck.rounding import Number, error_of, ratio, root, times
 from lipcheck.spectral import dense_norm
+
+if TYPE_CHECKING:
+    from lipcheck.ops.lowering import Lowering, Variable
 
 _MOST_DENSE_ENTRIES = 4_000_000
 
@@ -154,6 +158,7 @@ class MaxPool(Op):
     axes: Mapping[int, Taps]
     label: str = "max_pool"
     kind = "pool"
+    is_settled_by_signs = True
 
     def run(self, *inputs: Tensor) -> Tensor:
         (x,) = inputs
@@ -188,3 +193,12 @@ class MaxPool(Op):
         box = site.box
         uniform = all(with_rank(box.lo, len(site.shape)).shape[axis] == 1 for axis in self.axes)
         return box if uniform else box.through(self.run, site.shape)
+
+    def lower(self, to: Lowering, *inputs: Variable) -> Variable:
+        (x,) = inputs
+        for axis, taps in self.axes.items():
+            used = taps.weight != 0
+            index = taps.index.where(used, taps.index.gather(1, used.byte().argmax(1, keepdim=True)))
+            windows = to.move(lambda x, a=axis, i=index: x.movedim(a, -1)[..., i], x)
+            x = to.move(lambda x, a=axis: x.movedim(-1, a), to.largest(windows))
+        return x

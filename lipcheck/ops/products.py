@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -13,6 +14,9 @@ from lipcheck.graph.box import EVERYTHING, TINY, Box, around
 from lipcheck.ops.base import Op, Site, finite, largest, transposed
 from lipcheck.ops.vector import length
 from lipcheck.rounding import Number, error_of, times
+
+if TYPE_CHECKING:
+    from lipcheck.ops.lowering import Lowering, Variable
 
 _REASON = "a matrix product of two activations, as in attention, has no constant unless both are bounded"
 
@@ -62,3 +66,11 @@ class MatMul(Op):
         error = error_of(site.shape[-1] + 4)
         reach = a.abs() @ (b_radius + error * b.abs()) + a_radius @ (b.abs() + b_radius)
         return around(a @ b, reach * (1 + error))
+
+    def lower(self, to: Lowering, *inputs: Variable) -> Variable:
+        """Y_ij is the sum over k of A_ik B_kj."""
+        a, b = inputs
+        shape = (*a.shape, b.shape[-1])
+        left = to.broadcast(to.move(lambda x: x.unsqueeze(-1), a), shape)
+        right = to.broadcast(to.move(lambda x: x.unsqueeze(-3), b), shape)
+        return to.move(lambda x: x.squeeze(-2), to.total(to.product(left, right), (len(shape) - 2,)))

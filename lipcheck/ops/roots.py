@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ from lipcheck.ops.entrywise import Affine, Diagonal
 from lipcheck.ops.layers import Weighted
 from lipcheck.ops.pooling import Resample, Sum
 from lipcheck.rounding import Number, error_of, root
+
+if TYPE_CHECKING:
+    from lipcheck.ops.lowering import Lowering, Variable
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +41,12 @@ class RootOfSquares(Op):
 
     def shape_for(self, *shapes: Shape) -> Shape:
         return self.total.outputs[0].shape
+
+    def lower(self, to: Lowering, *inputs: Variable) -> Variable:
+        live = {value: to.power(x, 2) for value, x in zip(self.total.inputs, inputs, strict=True)}
+        for node in self.total.nodes:
+            live[node.output] = node.op.lower(to, *(live[value] for value in node.inputs))
+        return to.power(live[self.total.outputs[0]], 0.5)
 
     @property
     def layers(self) -> list[StoredLayer]:

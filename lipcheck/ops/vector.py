@@ -5,14 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from lipcheck.graph import Shape
 from lipcheck.graph.box import TINY, Box, exact
+from lipcheck.ops import activations
 from lipcheck.ops.base import Op, Site, count, largest, reduced
 from lipcheck.rounding import Number, error_of, root
+
+if TYPE_CHECKING:
+    from lipcheck.ops.lowering import Lowering, Variable
 
 
 def length(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -79,6 +86,9 @@ class Softmax(AlongAxes):
         logs = self.log_probabilities(site)
         return Box.of(logs.lo.exp(), logs.hi.exp()).widened(error_of(8), TINY).within(0.0, 1.0)
 
+    def lower(self, to: Lowering, *inputs: Variable) -> Variable:
+        return to.elementwise(activations.EXP, LogSoftmax(self.axes).lower(to, *inputs))
+
 
 @dataclass(frozen=True, eq=False)
 class LogSoftmax(AlongAxes):
@@ -106,6 +116,10 @@ class LogSoftmax(AlongAxes):
     def image(self, site: Site) -> Box:
         return self.log_probabilities(site)
 
+    def lower(self, to: Lowering, *inputs: Variable) -> Variable:
+        (x,) = inputs
+        return to.at_most(to.difference(x, to.broadcast(LogSumExp(self.axes).lower(to, x), x.shape)), 0.0)
+
 
 @dataclass(frozen=True, eq=False)
 class LogSumExp(AlongAxes):
@@ -132,6 +146,13 @@ class LogSumExp(AlongAxes):
     def image(self, site: Site) -> Box:
         return self.log_sum_exp_over(site)
 
+    def lower(self, to: Lowering, *inputs: Variable) -> Variable:
+        (x,) = inputs
+        for axis in self.axes:
+            along = to.largest(to.move(lambda x, a=axis: x.movedim(a, -1), x), activations.softplus())
+            x = to.move(lambda x, a=axis: x.unsqueeze(a), along)
+        return x
+
 
 @dataclass(frozen=True, eq=False)
 class Length(LogSumExp):
@@ -149,6 +170,9 @@ class Length(LogSumExp):
         sizes = Box(site.box.least_magnitude, site.box.magnitude)
         lengths = sizes.through(lambda x: length(x, self.axes), site.shape)
         return lengths.widened(error_of(count(site.shape, self.axes) + 4), TINY).within(0.0, math.inf)
+
+    def lower(self, to: Lowering, *inputs: Variable) -> Variable:
+        return to.power(to.squares(inputs[0], self.axes, mean=False), 0.5)
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,3 +196,27 @@ class Sort(AlongAxes):
 
     def image(self, site: Site) -> Box:
         return site.box if site.box.lo.numel() == 1 else site.box.through(self.run, site.shape)
+
+    def lower(self, to: Lowering, *inputs: Variable) -> Variable:
+        """By odd-even transposition. A swap adds relu(a - b) to b, and takes it from a."""
+        (axis,), size = self.axes, inputs[0].shape[self.axes[0]]
+        x = to.move(lambda x: x.movedim(axis, -1), *inputs)
+        for start in (turn % 2 for turn in range(size) if turn % 2 + 1 < size):
+            lower, upper = (
+                to.move(itemgetter((..., slice(first, first + (size - start) // 2 * 2, 2))), x)
+                for first in (start, start + 1)
+            )
+            swaps = to.elementwise(
+                activations.RELU, to.difference(*((upper, lower) if self.descending else (lower, upper)))
+            )
+            gains, losses = (
+                to.move(partial(_interleaved, first=first, size=size), swaps)
+                for first in ((start, start + 1) if self.descending else (start + 1, start))
+            )
+            x = to.difference(to.sum(x, gains), losses)
+        return to.move(lambda x: x.movedim(-1, axis), x)
+
+
+def _interleaved(x: Tensor, first: int, size: int) -> Tensor:
+    """At every other place of `size`, with zeros between."""
+    return x.new_zeros(*x.shape[:-1], size).slice_scatter(x, -1, first, first + 2 * x.shape[-1], 2)

@@ -19,7 +19,7 @@ from lipcheck.files import staged
 from lipcheck.graph import Answer, Choices
 from lipcheck.npz import DAMAGE, Limit, open_npz
 
-VERSION = 1
+VERSION = 2
 LIMIT = Limit(always=2**27, most=2**32)
 
 _AGAIN = "Make it again with `lipcheck estimate MODEL --certificate FILE.npz`."
@@ -34,6 +34,8 @@ class Certificate:
     log10_upper: float = math.inf
     made_for: Mapping[str, Any] = field(default_factory=dict)
     """The options of the run that made it. They only serve to explain a failure."""
+    version: int = VERSION
+    """Version 1 lacks the slopes of linear bounds."""
 
     def __post_init__(self) -> None:
         frozen = {path: MappingProxyType(dict(answer)) for path, answer in self.answers.items() if answer}
@@ -52,7 +54,7 @@ class Certificate:
             for name, array in answer.items()
         }
         header: dict[str, Any] = {
-            "version": np.int64(VERSION),
+            "version": np.int64(self.version),
             "made_for": np.str_(json.dumps(self.made_for)),
         }
         header |= {"upper": np.float64(self.upper), "log10_upper": np.float64(self.log10_upper)}
@@ -65,9 +67,9 @@ class Certificate:
     def load(path: str | os.PathLike[str]) -> Certificate:
         arrays = _read_arrays(Path(path))
         version = _scalar(arrays, "version", "i", path)
-        if version != VERSION:
+        if not 1 <= version <= VERSION:
             raise UsageError(
-                f"{path} is of version {version}, and this lipcheck reads version {VERSION}. Upgrade it."
+                f"{path} is of version {version}, and this lipcheck reads 1 to {VERSION}. Upgrade it."
             )
         upper, log10 = (_scalar(arrays, name, "f", path) for name in ("upper", "log10_upper"))
         if not upper >= 0 or math.isnan(log10):
@@ -78,9 +80,11 @@ class Certificate:
             if array.dtype.kind not in "fiu" or array.dtype.itemsize > 8:
                 raise _damaged(path, f"'{key}' does not hold real numbers")
             place, _, name = key.rpartition("/")
+            if version == 1 and name.endswith((".g", ".multiplier")):
+                continue
             wide = array.astype(np.float64 if array.dtype.kind == "f" else np.int64, copy=False)
             answers.setdefault(place, {})[name] = torch.from_numpy(wide)
-        return Certificate(answers, upper, log10, made_for)
+        return Certificate(answers, upper, log10, made_for, version)
 
 
 def _damaged(path: str | os.PathLike[str], why: str) -> UsageError:

@@ -22,7 +22,7 @@ from lipcheck.rounding import error_of
 
 
 @dataclass(frozen=True, eq=False)
-class _Split:
+class _IdentityPart:
     """value = (c + e) x[index] + rest, for some |e| <= error."""
 
     index: Tensor
@@ -65,7 +65,7 @@ class _Splitter:
         sizes = [value.size for value in graph.inputs]
         places = torch.arange(1, sum(sizes) + 1, dtype=torch.float64).split(sizes)
         self.splits = {
-            value: _Split(index.reshape(value.shape), _fractions(1), _fractions(0), None)
+            value: _IdentityPart(index.reshape(value.shape), _fractions(1), _fractions(0), None)
             for value, index in zip(graph.inputs, places, strict=True)
         }
         for node in graph.nodes:
@@ -78,21 +78,21 @@ class _Splitter:
         self.nodes.append(Node(name, op, tuple(inputs), Value(name, shape)))
         return self.nodes[-1].output
 
-    def _split(self, value: Value) -> _Split:
+    def _split(self, value: Value) -> _IdentityPart:
         return self.splits.get(value) or _unsplit(value)
 
-    def _through(self, node: Node) -> _Split | None:
+    def _through(self, node: Node) -> _IdentityPart | None:
         op, name, shape = node.op, f"{node.name} (without the skip)", node.output.shape
         if isinstance(op, Diagonal):
             x, slope, error = self.splits[node.inputs[0]], _fractions(op.slope), Fraction(op.error)
             rest = x.rest and self._emit(name, op, [x.rest], shape)
             doubt = abs(slope) * (x.error + (abs(x.c) + x.error) * error)
-            return _Split(x.index, np.asarray(x.c * slope), np.asarray(doubt), rest)
+            return _IdentityPart(x.index, np.asarray(x.c * slope), np.asarray(doubt), rest)
         if isinstance(op, Add):
             return self._added(name, op, *node.inputs)
         return self._moved(name, op, node) if isinstance(op, Copying) else None
 
-    def _added(self, name: str, op: Add, first: Value, second: Value) -> _Split:
+    def _added(self, name: str, op: Add, first: Value, second: Value) -> _IdentityPart:
         a, b = self._split(first), self._split(second)
         if ((a.index != b.index) & (a.index > 0) & (b.index > 0)).any():
             b = _unsplit(second)
@@ -104,11 +104,11 @@ class _Splitter:
             rest = a.rest or b.rest
         in_a, in_b = _fractions(a.index > 0), _fractions(b.index > 0)
         c = a.c * in_a + b.c * in_b * (-1 if op.subtract else 1)
-        return _Split(
+        return _IdentityPart(
             a.index.maximum(b.index), np.asarray(c), np.asarray(a.error * in_a + b.error * in_b), rest
         )
 
-    def _moved(self, name: str, op: Copying, node: Node) -> _Split:
+    def _moved(self, name: str, op: Copying, node: Node) -> _IdentityPart:
         parts, rest = [self._split(value) for value in node.inputs], None
         if any(part.rest for part in parts):
             rests = [
@@ -124,7 +124,9 @@ class _Splitter:
             return np.asarray(np.concatenate(flat)[op.index(*(v.shape for v in node.inputs)).numpy()])
 
         index = op.run(*(part.index for part in parts))
-        return _Split(index, moved([part.c for part in parts]), moved([part.error for part in parts]), rest)
+        return _IdentityPart(
+            index, moved([part.c for part in parts]), moved([part.error for part in parts]), rest
+        )
 
     def minus(self, y: Value, x: Value, multiple: float) -> Value:
         name, split, own = f"{y.name} - {multiple:g} {x.name}", self._split(y), self.splits[x].index
@@ -147,8 +149,8 @@ class _Splitter:
         return total
 
 
-def _unsplit(value: Value) -> _Split:
-    return _Split(exact(0.0).expand(value.shape), _fractions(0), _fractions(0), value)
+def _unsplit(value: Value) -> _IdentityPart:
+    return _IdentityPart(exact(0.0).expand(value.shape), _fractions(0), _fractions(0), value)
 
 
 def _unknown_slope(error: Fraction) -> Activation:

@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lipcheck import deadline
+from lipcheck import budget, deadline
 from lipcheck.graph import Choices, Node
 from lipcheck.ops import Dense
 from lipcheck.proof.classifier import Classifier, Scores, as_classes
@@ -23,10 +23,7 @@ from lipcheck.proof.replay import has_l2_gains, upper_bound
 from lipcheck.proof.scores import final_layer
 from lipcheck.rounding import error_of, float_above, times
 
-_MOST_DIRECTION_ENTRIES = 20_000_000
-_MOST_TRIALS, _FIRST_TRIAL, _WORTH_A_TRIAL, _WIDEST = 6, 1.25, 0.03, 1e30
-_LOOSE_PRODUCT = 30
-"""Past this many times the bound, the product of the layers is too coarse to carry roundoff."""
+_WIDEST = 1e30
 
 
 class GlobalMargins:
@@ -38,12 +35,12 @@ class GlobalMargins:
         problem, graph, gains = classifier.problem, classifier.graph, classifier.gains
         outputs, self.norm, self.labels = graph.outputs[0].size, problem.norm, labels
         whole = upper_bound(problem, layerwise, gains, choices.at("scores"), tuned=False)
-        self.classifier, by_parts = classifier, whole.product > _LOOSE_PRODUCT * whole.bound
+        self.classifier, by_parts = classifier, whole.product > budget.LOOSE_PRODUCT * whole.bound
         self.deviations = Deviations(
             layerwise, classifier.ties.arithmetic, choices.at("roundoff"), by_parts=by_parts
         )
         self.whole = float_above(times(whole.bound, self.norm.dual([1] * min(2, outputs))))
-        by_pair = len(labels) * max(2, outputs) * outputs <= _MOST_DIRECTION_ENTRIES and has_l2_gains(
+        by_pair = len(labels) * max(2, outputs) * outputs <= budget.MOST_DIRECTION_ENTRIES and has_l2_gains(
             layerwise
         )
         self.head: tuple[Tensor, float] | None = None
@@ -84,9 +81,13 @@ class GlobalMargins:
         """
         ideal = self.exact_radii(scores, y).amin(1).clamp(max=_WIDEST)
         radii = torch.zeros_like(scores.values).scatter(1, y[:, None], math.inf)
-        rows, ceiling, trial = (ideal > 0).nonzero()[:, 0], ideal, (_FIRST_TRIAL * ideal).clamp(min=asked)
+        rows, ceiling, trial = (
+            (ideal > 0).nonzero()[:, 0],
+            ideal,
+            (budget.FIRST_ROUNDOFF_BALL * ideal).clamp(min=asked),
+        )
         blamed: dict[int, Node | None] = {}
-        for done in range(_MOST_TRIALS):
+        for done in range(budget.ROUNDOFF_TRIALS):
             if not len(rows) or (done and deadline.has_passed()):
                 break
             lost, nodes = self.roundoff(x[rows], y[rows], trial[rows])
@@ -97,7 +98,7 @@ class GlobalMargins:
             ceiling = ceiling.where(best >= trial, ceiling.minimum(trial))
             # What was lost falls about as fast as the ball shrinks.
             hope = (ceiling - best).minimum((ideal - best) * (1 - best / trial).where(best < trial, 1.0))
-            rows = rows[hope[rows] > _WORTH_A_TRIAL * best[rows]]
+            rows = rows[hope[rows] > budget.WORTH_A_TRIAL * best[rows]]
             trial = ((best + ceiling) / 2).where(best > 0, ceiling / 8)
         is_lost = (radii.amin(1) == 0).tolist()
         return radii, [blamed.get(row) if lost else None for row, lost in enumerate(is_lost)]

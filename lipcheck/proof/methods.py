@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from decimal import Decimal
 
+from lipcheck import budget
 from lipcheck.graph import Choices, Unproved
 from lipcheck.graph.choices import entry
 from lipcheck.proof.paths import Norm
@@ -20,6 +21,17 @@ class Method:
 
 class Time:
     """Asks for the most `work` that a method may spend. No answer sets no limit."""
+
+
+class Allowance:
+    """Answered by `work`, the count that linear bounds may spend."""
+
+
+def allowance(choices: Choices) -> float:
+    try:
+        return entry(choices.at("work").ask(Allowance()), "work", ()).clamp(0, budget.TIGHT_WORK).item()
+    except Unproved:
+        return budget.DEFAULT_WORK
 
 
 def within_time(work: float, choices: Choices) -> float:

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from lipcheck import budget
 from lipcheck.graph import EVERYTHING, Box, Choices, Graph, Node, Site, Value
 from lipcheck.graph.choices import NO_CHOICES
-from lipcheck.ops import Activation, Linear, MaxPool
-from lipcheck.proof.linear.lowering import is_affordable, lowered
-from lipcheck.proof.linear.propagation import Means, Propagation
-from lipcheck.proof.linear.regions import Regions
-from lipcheck.proof.linear.tuned import allowance
+from lipcheck.proof.engine.lowering import lowered
+from lipcheck.proof.engine.program import AffineStep, Program
+from lipcheck.proof.engine.propagation import Budget, Propagation
+from lipcheck.proof.engine.regions import Regions
+from lipcheck.proof.engine.tensors import Interval
+from lipcheck.proof.methods import allowance
 from lipcheck.proof.paths import LINF
 from lipcheck.proof.problem import Problem
-from lipcheck.proof.zonotopes import Zonotopes
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,45 +29,71 @@ class Ranges:
 
 
 def value_ranges(problem: Problem, choices: Choices) -> Ranges:
-    """By intervals and, where they are cheap, zonotopes, linear bounds and ellipsoids. Each aids the rest."""
-    graph, ball = problem.graph, problem.region.ball
+    """By each operator's own rule and, as far as the work reaches, by the engine. Each aids the other."""
+    graph = problem.graph
     boxes = {value: problem.region.boxes.get(value, EVERYTHING) for value in graph.inputs}
-    ranges, zonotopes, linear = Ranges(graph, boxes), Zonotopes(graph, boxes), None
-    if is_affordable(graph) and all(box.is_finite for box in boxes.values()):
-        work = allowance(choices.at("work"))
-        means = Means(work, work if ball and ball.norm is not LINF else 0.0, choices.at("slopes"))
-        linear = Propagation(lowered(graph, choices.device), regions_of(problem, choices.device), means)
+    ranges, found = Ranges(graph, boxes), None
+    if any(box.is_finite for box in boxes.values()):
+        work = allowance(choices)
+        program = lowered(graph, choices.device, work, box=problem.box)
+        if program.variables:
+            regions = _regions(problem, choices.device)
+            allowed = Budget(
+                backward=work,
+                ellipsoids=0.0 if regions.norm is LINF else work,
+                zonotopes=budget.ZONOTOPE_SHARE * work,
+                choices=choices.at("slopes"),
+            )
+            found = Propagation(program, regions, allowed)
     for node in graph.nodes:
-        if linear:
-            _narrow_inputs(linear, node, boxes)
-        site = ranges.site(node)
-        boxes[node.output] = zonotopes.narrow(node, site, node.op.image(site))
-        if linear:
-            confine(linear, node.output, boxes[node.output])
+        if found and node.output in found.program.variables:
+            _narrow_inputs(found, node, boxes)
+        boxes[node.output] = node.op.image(ranges.site(node))
+        if found and node.output in found.program.variables:
+            _learn(found, node.output, boxes[node.output])
+            if node.output in graph.outputs:
+                found.narrow(found.program.variables[node.output], backward=False)
+            boxes[node.output] = _within(found, node.output, boxes[node.output])
     return ranges
 
 
-def regions_of(problem: Problem, device: str) -> Regions:
-    lo, hi, ball = problem.box.lo[None].to(device), problem.box.hi[None].to(device), problem.region.ball
-    if ball is None:
+def neuron_ranges(problem: Problem, ranges: Ranges, program: Program, work: float) -> list[Interval]:
+    """Of each elementwise step's source. Only those that lie inside an operator are not yet known."""
+    is_inner = not set(program.variables.values()).issuperset(s.source for s in program.neurons.values())
+    allowed = Budget(backward=work * (is_inner and problem.box.is_finite))
+    found = Propagation(program, _regions(problem, program.device), allowed)
+    for value in program.variables:
+        _learn(found, value, ranges.boxes[value])
+    return [found.ranges[step.source] for step in program.neurons.values()]
+
+
+def _regions(problem: Problem, device: str) -> Regions:
+    """Of the entries that are free."""
+    free, ball = problem.box.lo < problem.box.hi, problem.region.ball
+    lo, hi = (end[free][None].to(device) for end in (problem.box.lo, problem.box.hi))
+    if ball is None or ball.norm is LINF:
         return Regions.boxes(lo, hi)
-    return Regions.balls(ball.centre[None].to(lo), lo.new_full((1,), ball.radius), ball.norm, lo, hi)
+    return Regions.balls(ball.centre[free][None].to(lo), lo.new_full((1,), ball.radius), ball.norm, lo, hi)
 
 
-def confine(linear: Propagation, value: Value, box: Box) -> None:
-    variable = linear.network.variables[value]
-    ends = (end.expand(value.shape).reshape(1, -1).to(linear.network.device) for end in (box.lo, box.hi))
-    linear.advance(variable).confine(variable, *ends)
+def _learn(found: Propagation, value: Value, box: Box) -> None:
+    ends = (end.expand(value.shape).reshape(1, -1).to(found.program.device) for end in (box.lo, box.hi))
+    found.learn(found.program.variables[value], *ends)
 
 
-def _narrow_inputs(linear: Propagation, node: Node, boxes: dict[Value, Box]) -> None:
-    """The rule of an affine node does not depend on them, and an activation asks for what it needs."""
-    variables = linear.network.variables
-    if isinstance(node.op, Linear):
+def _within(found: Propagation, value: Value, box: Box) -> Box:
+    return box.within(*(end.reshape(value.shape) for end in found.ranges[found.program.variables[value]]))
+
+
+def _narrow_inputs(found: Propagation, node: Node, boxes: dict[Value, Box]) -> None:
+    """An affine node's rules do not depend on them."""
+    program, last = found.program, found.program.variables[node.output]
+    steps, inputs = program.steps[found.done + 1 : last + 1], [value for value in node.inputs if value.size]
+    if all(isinstance(step, AffineStep) for step in steps):
         return
-    for value in () if isinstance(node.op, Activation | MaxPool) else node.inputs:
-        linear.advance(variables[value]).narrow(variables[value])
-    linear.advance(variables[node.output])
-    for value in node.inputs:
-        lo, hi = (end.reshape(value.shape) for end in linear.ranges[variables[value]])
-        boxes[value] = boxes[value].within(lo, hi)
+    for value in inputs:
+        variable = program.variables[value]
+        found.advance(variable).narrow(variable, backward=not node.op.is_settled_by_signs)
+    found.advance(last)
+    for value in inputs:
+        boxes[value] = _within(found, value, boxes[value])

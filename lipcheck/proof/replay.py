@@ -10,30 +10,28 @@ from functools import partial
 
 from torch import Tensor
 
+from lipcheck import budget
 from lipcheck.graph import Choices, NoBound, Node, Unproved, Value
 from lipcheck.ops.assumed import Assumed
 from lipcheck.ops.implicit import Body
 from lipcheck.proof.absolute import entrywise_bound, node_gains
-from lipcheck.proof.branching.bounds import gain_bounds, tree_bound
 from lipcheck.proof.ellipsoid.bounds import ellipsoid_bound
 from lipcheck.proof.fusion import fuse, fused_l2
 from lipcheck.proof.layerwise import Layerwise, bound_nodes
-from lipcheck.proof.linear.jacobian import jacobian_bound
 from lipcheck.proof.methods import is_omitted
 from lipcheck.proof.parts import with_blocks, with_parts
 from lipcheck.proof.paths import L2, LINF, Norm, along_paths, product_bound
 from lipcheck.proof.problem import Problem
+from lipcheck.proof.questions.bounds import gain_bounds, tree_bound
+from lipcheck.proof.questions.rows import longest_row_bound
 from lipcheck.proof.ranges import value_ranges
-from lipcheck.proof.sizes.readings import Readings
+from lipcheck.proof.sizes.readings import SizeReadings
 from lipcheck.proof.sizes.rules import for_frequencies, size_free_ranges
 from lipcheck.proof.weighted import weighted_bound
 from lipcheck.rounding import root, times
 
 Methods = dict[str, Callable[[Decimal], Decimal | None]]
 """Each is told the best bound so far, which may steer a search."""
-
-_MOST_ENTRIES_TRACKED = 20_000_000
-"""Past this size of a tensor, an l2 bound keeps one number for it, not one for each entry."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +120,7 @@ def upper_bound(
             "from l2": lambda _: _from_l2(problem, layerwise, choices.at("l2"), tuned),
         }
         if tuned:
-            methods["linear"] = lambda _: jacobian_bound(problem, layerwise, choices.at("linear"))
+            methods["linear"] = lambda _: longest_row_bound(problem, layerwise, choices.at("linear"))
 
     def unless_omitted(name: str, known: Decimal) -> Decimal | None:
         return None if is_omitted(name, known, norm, choices) else methods[name](known)
@@ -156,7 +154,7 @@ def _l2_methods(
     methods: Methods = {}
     for ending, each in fused.items():
         methods[f"fused product{ending}"] = partial(product, each)
-        if all(node.output.size <= _MOST_ENTRIES_TRACKED for node in each.graph.nodes):
+        if all(node.output.size <= budget.MOST_ENTRIES_TRACKED for node in each.graph.nodes):
             methods[f"weighted product{ending}"] = partial(weighted, each, choices.at(f"weighted{ending}"))
     return methods | {"ellipsoid": partial(ellipsoid_bound, layerwise, choices.at("ellipsoid"))}
 
@@ -165,7 +163,7 @@ def _size_free_methods(problem: Problem, layerwise: Layerwise, choices: Choices,
     """The other methods count entries, or follow each place of a map."""
     if problem.norm is not L2:
         return {"entrywise": lambda _: entrywise_bound(layerwise, problem.norm)}
-    followed = for_frequencies(layerwise, Readings(problem.graph, problem.resized))
+    followed = for_frequencies(layerwise, SizeReadings(problem.graph, problem.resized))
     ellipsoid = partial(ellipsoid_bound, followed, any_size=True)
     methods: Methods = {
         "weighted product": lambda _: weighted_bound(

@@ -25,7 +25,7 @@ from lipcheck.report import missing_flag
 from lipcheck.rewrite.rescale.drift import random_inputs, require_multiple, require_varying, spread_left_on
 from lipcheck.rewrite.rescale.layerwise import rescale_layers
 from lipcheck.rewrite.rescale.product import meets_product, rescale_product
-from lipcheck.rewrite.rescale.trial import Goal, Rescaled, Trial
+from lipcheck.rewrite.rescale.trial import Rescaled, RescalingGoal, Trial
 from lipcheck.rewrite.rescale.uniform import rescale_network
 from lipcheck.storage.drafts import Storage
 
@@ -94,7 +94,9 @@ class Rescaling:
             return self.network_from(branched, goal)
         return self.network_from(bound_of(model, settings, tight=True) if settings.tight else first)
 
-    def network_from(self, measured: Measurement, goal: Goal | None = None) -> tuple[Trial, Rescaled]:
+    def network_from(
+        self, measured: Measurement, goal: RescalingGoal | None = None
+    ) -> tuple[Trial, Rescaled]:
         original, settings = self._original(measured), self.settings
         plain_units = settings.input_scale is None and settings.output_scale is None
         goal = goal or self._goal(tight=settings.tight)
@@ -118,16 +120,16 @@ class Rescaling:
         notice = "The model already meets the target, so its weights are unchanged."
         return self._original(measured), Rescaled(self._original(same), alpha, (notice,))
 
-    def _goal(self, *, tight: bool) -> Goal:
+    def _goal(self, *, tight: bool) -> RescalingGoal:
         return self._goal_proved_by(lambda stored: bound_of(stored, self.settings, tight=tight))
 
-    def _goal_proved_by(self, prove: Callable[[Model], Measurement]) -> Goal:
+    def _goal_proved_by(self, prove: Callable[[Model], Measurement]) -> RescalingGoal:
         def attempt(factors: Mapping[str, float]) -> Trial:
             require_time_left()
             stored = self.place.store(factors)
             return Trial(stored, graph_of(stored, self.settings), partial(prove, stored), dict(factors))
 
-        return Goal(self.target, self.exact, attempt)
+        return RescalingGoal(self.target, self.exact, attempt)
 
 
 def require_unharmed(original: Trial, outcome: Rescaled, samples: Samples | None, settings: Settings) -> None:

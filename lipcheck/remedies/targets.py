@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from lipcheck import deadline
+from lipcheck.budget import FEW_INPUTS
 from lipcheck.errors import ModelError, SettingError
 from lipcheck.formats import load_model
 from lipcheck.formats.checkpoint.scaling import scaled_module
@@ -17,7 +18,6 @@ from lipcheck.options.samples import Samples
 from lipcheck.options.settings import Settings
 from lipcheck.report import IN_TRAINING, Report
 from lipcheck.rewrite.rescale.drift import Drift, measure_drift
-from lipcheck.search.branching.assess import FEW_INPUTS
 from lipcheck.search.lower import steepest_secant
 
 _GAP = 0.05

@@ -18,5 +18,7 @@ class Effort:
     """Branch until upper <= (1 + gap) * lower."""
     limit: float | None = None
     """A gate's limit: nothing more is needed once it is proved to hold, or seen to be broken."""
+    claim: float | None = None
+    """That of an older certificate, whose missing numbers are searched for until it is proved."""
     gains: bool = False
     """Whether to bound each output's slope in each input too."""

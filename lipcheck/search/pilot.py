@@ -5,23 +5,22 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from lipcheck import deadline
+from lipcheck import budget, deadline
 from lipcheck.graph import Answer
 from lipcheck.graph.box import exact
 from lipcheck.ops.implicit.multiplier import EquilibriumMultiplier
 from lipcheck.proof.ellipsoid.bounds import Attempt
 from lipcheck.proof.ellipsoid.check import Multipliers, Ratio
-from lipcheck.proof.linear.tuned import DEFAULT_WORK, Allowance, Slopes
-from lipcheck.proof.methods import Method, Time
+from lipcheck.proof.engine.slopes import Tuning
+from lipcheck.proof.methods import Allowance, Method, Time
 from lipcheck.proof.problem import Problem
 from lipcheck.rounding import float_above
 from lipcheck.search.effort import Effort
 from lipcheck.search.lower import SlopeSearch
 from lipcheck.search.proposer import Proposer, led, propose
 
-_TIMED = (Method, Time, Allowance, Slopes, Attempt, Multipliers, Ratio, EquilibriumMultiplier)
+_TIMED = (Method, Time, Allowance, Tuning, Attempt, Multipliers, Ratio, EquilibriumMultiplier)
 """Questions that every rank asks, and whose answers depend on the clock."""
-_QUICK_SHARE, _RANGES_SHARE, _LINEAR_SHARE = 0.25, 0.3, 0.25
 
 
 @propose.register
@@ -32,7 +31,7 @@ def _method(question: Method, proposer: Proposer, path: str) -> Answer:
 
 @propose.register
 def _time(question: Time, proposer: Proposer, path: str) -> Answer:
-    return {"work": exact(max(DEFAULT_WORK, deadline.affordable(0.5)))} if deadline.is_set() else {}
+    return {"work": exact(max(budget.DEFAULT_WORK, deadline.affordable(0.5)))} if deadline.is_set() else {}
 
 
 class Pilot(Proposer):
@@ -42,9 +41,9 @@ class Pilot(Proposer):
         self.problem = problem
         if effort.observe:
             self.slopes = search = SlopeSearch(problem, effort, data)
-            with deadline.share(_QUICK_SHARE):
+            with deadline.share(budget.QUICK_SHARE):
                 self.witness = led(search.quick)
-        self.left_after_ranges = (1 - _RANGES_SHARE) * deadline.remaining()
+        self.left_after_ranges = (1 - budget.RANGES_SHARE) * deadline.remaining()
 
     def __call__(self, path: str, question: object) -> Answer:
         if isinstance(question, Method) and question.norm is self.problem.norm:
@@ -57,11 +56,13 @@ class Pilot(Proposer):
         return self.answers[path]
 
     def _answer(self, path: str, question: object) -> Answer:
-        if isinstance(question, Slopes) and path.startswith("ranges/") and deadline.is_set():
+        if isinstance(question, Tuning) and path.startswith("ranges/") and deadline.is_set():
             with deadline.within(deadline.remaining() - self.left_after_ranges):
                 return propose(question, self, path)
         if isinstance(question, Allowance):
-            if (work := deadline.affordable(_LINEAR_SHARE)) <= DEFAULT_WORK or not self.is_worth_tuning():
+            if (
+                work := deadline.affordable(budget.LINEAR_SHARE)
+            ) <= budget.DEFAULT_WORK or not self.is_worth_tuning():
                 return {}
             return {name: most.clamp(max=work) for name, most in propose(question, self, path).items()}
         return propose(question, self, path)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import singledispatch
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from lipcheck import deadline
+from lipcheck import budget, deadline
 from lipcheck.graph import Answer, Choices
 from lipcheck.ranks import exchange, rank
 from lipcheck.search.effort import Effort
@@ -18,12 +18,6 @@ if TYPE_CHECKING:
     from lipcheck.search.lower import SlopeSearch
 
 Result = TypeVar("Result")
-
-_NEGLIGIBLE_GAP = 1e-4
-_GRACE = 2.0
-"""Seconds that the default methods get in any case, so that a slow start does not cost their bound."""
-_SMALL_MODEL = 1e6
-"""In multiplications."""
 
 
 def led(search: Callable[[], Result]) -> Result:
@@ -76,7 +70,7 @@ class Proposer:
         """A small model is tuned past a limit that is proved, so that its report can be a baseline."""
         if not self.effort.tight or self.is_violated or self.is_close:
             return False
-        if self.is_proved and self.slopes and self.slopes.work > _SMALL_MODEL:
+        if self.is_proved and self.slopes and self.slopes.work > budget.SMALL_MODEL:
             self.notes["ended at the limit"] = True
             return False
         return True
@@ -84,7 +78,7 @@ class Proposer:
     @property
     def is_late(self) -> bool:
         """Whether even the default methods must give way to the clock."""
-        return deadline.has_passed() and time.monotonic() > self.started + _GRACE
+        return deadline.has_passed() and time.monotonic() > self.started + budget.GRACE
 
     @property
     def lower(self) -> float:
@@ -92,7 +86,7 @@ class Proposer:
 
     @property
     def _gap(self) -> float:
-        return self.effort.gap or _NEGLIGIBLE_GAP
+        return self.effort.gap or budget.NEGLIGIBLE_GAP
 
     @property
     def must_decide(self) -> bool:

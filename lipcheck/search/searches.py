@@ -1,14 +1,35 @@
 """Gathers every search, each of which registers the type of question that it answers."""
 
+from lipcheck.graph import Choices
+from lipcheck.proof.certificate import Certificate
 from lipcheck.search import equilibrium, norms, pilot
-from lipcheck.search.branching import growth
 from lipcheck.search.effort import Effort
 from lipcheck.search.ellipsoid import attempts
-from lipcheck.search.linear import slopes
+from lipcheck.search.engine import tune
+from lipcheck.search.migration import Migration
 from lipcheck.search.proposer import Proposer
+from lipcheck.search.questions import jacobian, rows
 
-__all__ = ["attempts", "equilibrium", "growth", "norms", "pilot", "proposer_for", "slopes"]
+__all__ = [
+    "attempts",
+    "equilibrium",
+    "jacobian",
+    "norms",
+    "pilot",
+    "proposer_for",
+    "replaying",
+    "rows",
+    "tune",
+]
 
 
 def proposer_for(effort: Effort) -> Proposer:
     return Proposer(effort)
+
+
+def replaying(certificate: Certificate, effort: Effort) -> Choices:
+    return (
+        Migration(certificate, effort).choices
+        if certificate.version == 1
+        else certificate.choices(effort.device)
+    )

@@ -12,7 +12,7 @@ from lipcheck.spectral.axis import Ring, ring_for_any_size
 from lipcheck.spectral.bound import Bound, Scale
 from lipcheck.spectral.dense import dense_norm, real_weight
 from lipcheck.spectral.fourier import fourier_bound, polyphase
-from lipcheck.spectral.layer import Layer, tap_peaks, used_taps
+from lipcheck.spectral.layer import ConvLayer, tap_peaks, used_taps
 from lipcheck.spectral.schur import sharpen
 from lipcheck.spectral.symbol import tap_mass
 
@@ -31,10 +31,10 @@ def conv_norm(weight: Tensor, geometry: ConvGeometry, size: Sequence[int], choic
 
 def reduced_parts(
     weight: Tensor, geometry: ConvGeometry, size: Sequence[int], *, refine: bool
-) -> Iterator[Tensor | Layer]:
+) -> Iterator[Tensor | ConvLayer]:
     """Batches of matrices and smaller convolutions, the largest of which has the convolution's norm."""
     if weight.numel() and math.prod(size):
-        for layer in Layer.of(real_weight(weight), geometry, size).parts():
+        for layer in ConvLayer.of(real_weight(weight), geometry, size).parts():
             yield _reduced(layer, refine)
 
 
@@ -59,7 +59,7 @@ def size_free_conv_norm(weight: Tensor, geometry: ConvGeometry | None, choices: 
     return _sharpened(Bound(scale.above(upper), "fourier"), kernel, rings)
 
 
-def _reduced(layer: Layer, refine: bool) -> Tensor | Layer:
+def _reduced(layer: ConvLayer, refine: bool) -> Tensor | ConvLayer:
     if any(axis.mode != "zeros" for axis in layer.axes):
         return layer
     if all(axis.outputs == 1 and axis.size == axis.taps for axis in layer.axes):
@@ -70,13 +70,13 @@ def _reduced(layer: Layer, refine: bool) -> Tensor | Layer:
     return layer if dim is None else _reduced(layer.folded(dim), refine)
 
 
-def unscaled(layer: Layer) -> tuple[Layer, Scale]:
+def unscaled(layer: ConvLayer) -> tuple[ConvLayer, Scale]:
     """The layer in double precision, over a power of two."""
     scale = Scale.near(float(layer.peaks.max()))
     return replace(layer, kernel=scale.remove(layer.kernel)), scale
 
 
-def _part_norm(part: Tensor | Layer, refine: bool, choices: Choices) -> Bound:
+def _part_norm(part: Tensor | ConvLayer, refine: bool, choices: Choices) -> Bound:
     if isinstance(part, Tensor):
         return dense_norm(part, choices)
     (layer, scale), rings = unscaled(part), [axis.ring() for axis in part.axes]
@@ -88,14 +88,14 @@ def _part_norm(part: Tensor | Layer, refine: bool, choices: Choices) -> Bound:
     return _sharpened(replace(found, upper=scale.above(found.upper)), part.kernel, rings)
 
 
-def is_small(layer: Layer, refine: bool) -> bool:
+def is_small(layer: ConvLayer, refine: bool) -> bool:
     """Whether the dense matrices are cheap to build and to factor."""
     entries = len(layer.kernel) * layer.inputs * layer.outputs
     products = entries * min(layer.inputs, layer.outputs)
     return entries <= 5e7 and products <= 1.5e11 if refine else entries <= 2.5e6 and products <= 1.2e9
 
 
-def _short_axis(layer: Layer, refine: bool) -> int | None:
+def _short_axis(layer: ConvLayer, refine: bool) -> int | None:
     """An axis so short that its ring would overstate the norm, and cheap to move into the channels."""
     groups, outputs, inputs = layer.kernel.shape[:3]
     for dim, axis in sorted(enumerate(layer.axes), key=lambda each: each[1].size):
@@ -107,7 +107,7 @@ def _short_axis(layer: Layer, refine: bool) -> int | None:
     return None
 
 
-def copying_error(layer: Layer) -> float:
+def copying_error(layer: ConvLayer) -> float:
     """Padding that copies inputs adds several taps into one entry of the matrix, which rounds."""
     copies = math.prod(axis.ring().copies for axis in layer.axes)
     return error_of(layer.peaks.numel() + 2) * math.sqrt(copies * tap_mass(layer.kernel))

@@ -16,7 +16,7 @@ from lipcheck.spectral.bound import largest_entry
 
 
 @dataclass(frozen=True)
-class Layer:
+class ConvLayer:
     """`kernel` is (groups, out, in, *taps), and `peaks` holds the largest absolute value at each tap."""
 
     kernel: Tensor
@@ -24,7 +24,7 @@ class Layer:
     axes: tuple[Axis, ...]
 
     @classmethod
-    def of(cls, weight: Tensor, geometry: ConvGeometry, size: Sequence[int]) -> "Layer":
+    def of(cls, weight: Tensor, geometry: ConvGeometry, size: Sequence[int]) -> "ConvLayer":
         """A transposed convolution becomes its adjoint, which has the same norm and the same weight."""
         result = geometry.output_size(size, weight.shape[2:])
         if min(result) < 1:
@@ -46,7 +46,7 @@ class Layer:
     def outputs(self) -> int:
         return self.kernel.shape[1] * math.prod(axis.outputs for axis in self.axes)
 
-    def parts(self) -> Iterator["Layer"]:
+    def parts(self) -> Iterator["ConvLayer"]:
         """Layers without idle taps, rows or columns, the largest of which has this one's norm."""
         layer = self._trimmed()
         if layer is None:
@@ -57,7 +57,7 @@ class Layer:
             else:
                 yield from replace(layer, axes=axes).parts()
 
-    def _trimmed(self) -> "Layer | None":
+    def _trimmed(self) -> "ConvLayer | None":
         peaks = self.peaks.clone()
         for dim, axis in enumerate(self.axes):
             peaks.movedim(dim, 0)[[tap for tap in range(axis.taps) if not axis.reads_input(tap)]] = 0
@@ -72,9 +72,9 @@ class Layer:
             if peaks[window].equal(self.peaks[window])
             else self.kernel * (peaks > 0).to(self.kernel)
         )
-        return Layer(kernel[:, :, :, *window], peaks[window], axes)
+        return ConvLayer(kernel[:, :, :, *window], peaks[window], axes)
 
-    def folded(self, dim: int) -> "Layer":
+    def folded(self, dim: int) -> "ConvLayer":
         """The same map with one axis moved into the channels.
 
         Under zero padding no two taps share an entry of the new kernel, so nothing is rounded.
@@ -88,11 +88,11 @@ class Layer:
         blocks = spread.unflatten(0, (axis.outputs, -1))[:, :-1].movedim((0, 1), (1, 3))
         kernel = blocks.flatten(3, 4).flatten(1, 2).unsqueeze(3 + dim)
         axes = (*self.axes[:dim], Axis(1, 1, 1), *self.axes[dim + 1 :])
-        return Layer(kernel, self.peaks.amax(dim, keepdim=True), axes)
+        return ConvLayer(kernel, self.peaks.amax(dim, keepdim=True), axes)
 
     def matrices(self) -> Tensor:
         """One dense matrix per group."""
-        return reduce(Layer.folded, range(len(self.axes)), self).kernel.flatten(2)
+        return reduce(ConvLayer.folded, range(len(self.axes)), self).kernel.flatten(2)
 
     def apply(self, x: Tensor) -> Tensor:
         padding = []

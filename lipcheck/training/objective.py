@@ -19,7 +19,7 @@ _LABEL_SHARE = 0.5
 
 
 @dataclass(frozen=True, eq=False)
-class Objective:
+class TrainingLoss:
     """`graph` gives the values that are compared, and `wanted` holds a row of them for each of `points`."""
 
     graph: Graph
@@ -38,7 +38,7 @@ class Objective:
 
 
 @dataclass(frozen=True, eq=False)
-class Decisions(Objective):
+class Decisions(TrainingLoss):
     """A low target leaves no room for large logits, so they are multiplied by `sharpness` first."""
 
     probabilities: Tensor
@@ -61,8 +61,8 @@ def variance_of(outputs: Tensor) -> Tensor:
     return next((each for each in candidates if each > 0), candidates[0] + 1).to(outputs)
 
 
-def keep_outputs(graph: Graph, points: Tensor, wanted: Tensor, units: Tensor | float = 1.0) -> Objective:
-    return Objective(graph, points, wanted, units * variance_of(wanted / units).sqrt())
+def keep_outputs(graph: Graph, points: Tensor, wanted: Tensor, units: Tensor | float = 1.0) -> TrainingLoss:
+    return TrainingLoss(graph, points, wanted, units * variance_of(wanted / units).sqrt())
 
 
 def keep_decisions(

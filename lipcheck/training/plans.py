@@ -11,11 +11,11 @@ from lipcheck import budget
 from lipcheck.graph import EVERYTHING, Box, Choices, NoBound, Node, Value
 from lipcheck.ops import Activation
 from lipcheck.proof.ellipsoid.planner import Capacity, plan_for
-from lipcheck.proof.ellipsoid.sectors import Sector, SectorGraph
+from lipcheck.proof.ellipsoid.sectors import SectorGraph, UncertainSlope
 from lipcheck.proof.ellipsoid.steps import Combine, Plan
 from lipcheck.proof.layerwise import Layerwise
 from lipcheck.proof.problem import Problem
-from lipcheck.proof.sizes.readings import Readings
+from lipcheck.proof.sizes.readings import SizeReadings
 from lipcheck.proof.sizes.rules import for_frequencies
 from lipcheck.training.ellipsoid import pass_work
 
@@ -25,7 +25,7 @@ class _AnyWeights(SectorGraph):
 
     def _rewritten(self, node: Node) -> Iterator[Node]:
         slopes = slopes_anywhere(node)
-        return iter([replace(node, op=Sector(slopes))]) if slopes else super()._rewritten(node)
+        return iter([replace(node, op=UncertainSlope(slopes))]) if slopes else super()._rewritten(node)
 
 
 def slopes_anywhere(node: Node) -> Box | None:
@@ -39,7 +39,7 @@ def slopes_anywhere(node: Node) -> Box | None:
 def plan_of(problem: Problem, layerwise: Layerwise, choices: Choices) -> Plan:
     followed, ladder = layerwise, [Capacity(*each) for each in budget.ELLIPSOID_TRAINING_CAPACITIES]
     if problem.any_size:
-        followed = for_frequencies(layerwise, Readings(problem.graph, problem.resized))
+        followed = for_frequencies(layerwise, SizeReadings(problem.graph, problem.resized))
         ladder = [replace(limits, resolution=min(budget.ELLIPSOID_RESOLUTIONS)) for limits in ladder]
     sectors = _AnyWeights(followed, choices)
     plans = (plan_for(sectors, limits) for limits in ladder)

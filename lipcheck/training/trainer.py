@@ -15,7 +15,7 @@ from lipcheck.graph.batch import CHUNK_ENTRIES
 from lipcheck.proof.cost import multiplications
 from lipcheck.training.bound import LogBound
 from lipcheck.training.layout import Values, graph_with
-from lipcheck.training.objective import Objective
+from lipcheck.training.objective import TrainingLoss
 from lipcheck.training.weights import Weights
 
 _RATE, _MULTIPLIER_RATE = 0.02, 0.05
@@ -53,7 +53,7 @@ class Trainer:
     where scaling does not move the bound, as beside a skip connection, does the price rise with the excess.
     """
 
-    def __init__(self, weights: Weights, bound: LogBound, objective: Objective, seed: int) -> None:
+    def __init__(self, weights: Weights, bound: LogBound, objective: TrainingLoss, seed: int) -> None:
         self.weights, self.bound, self.objective = weights, bound, objective
         self.random = torch.Generator().manual_seed(seed)
         self.sample_work = sum(map(multiplications, objective.graph.nodes))

@@ -127,7 +127,7 @@ def test_a_tree_of_splits_and_tuned_slopes(norm):
         lambda entries: {"upper": entries["upper"]},
         lambda entries: entries | {"upper": np.float64("nan")},
         lambda entries: entries | {"upper": np.ones(2)},
-        lambda entries: entries | {"version": np.int64(2)},
+        lambda entries: entries | {"version": np.int64(3)},
         lambda entries: entries | {"made_for": np.str_("[1")},
         lambda entries: entries | {"layers/0/level": np.array("text")},
         lambda entries: entries | {"layers/0/level": np.array([{}], dtype=object)},

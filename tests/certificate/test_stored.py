@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import lipcheck
+from lipcheck import budget
 
 STORED = Path(__file__).parents[1] / "fixtures/stored/certificates"
 
@@ -19,3 +21,43 @@ STORED = Path(__file__).parents[1] / "fixtures/stored/certificates"
 )
 def test_a_stored_certificate_verifies(model, certificate, options, samples):
     assert lipcheck.verify(samples / model, certificate=STORED / certificate, **options).passed
+
+
+@pytest.mark.parametrize(
+    ("model", "certificate", "options"),
+    [
+        ("small.pt", "projective.npz", {}),
+        ("small.pt", "gains.npz", {"gains": True, "input_range": (-2, 2), "norm": "inf"}),
+        ("small.pt", "ball.npz", {"around": STORED / "point.npz", "within": 1.0}),
+        ("wide.pt", "lipsdp.npz", {}),
+        ("spelt.pt", "spelt.npz", {"input_range": (-1, 1), "input_shape": (1, 2)}),
+    ],
+)
+def test_a_stored_tree_proves_its_claim_with_no_new_split(model, certificate, options, monkeypatch):
+    monkeypatch.setattr("lipcheck.search.migration._Completion", None)
+    report = lipcheck.verify(STORED / model, certificate=STORED / certificate, **options)
+    assert report.passed and report.network.method == "branch and bound"
+
+
+def test_a_stored_tree_that_falls_short_is_grown(monkeypatch, samples):
+    monkeypatch.setattr(budget, "DERIVATIVE_SYMBOLS", 2)
+    options = {"certificate": STORED / "controller.npz", "input_range": (-1, 1)}
+    assert lipcheck.verify(samples / "controller.pt", **options).passed
+    monkeypatch.setattr(budget, "TREE_WORK", 1)
+    assert not lipcheck.verify(samples / "controller.pt", **options).passed
+
+
+def test_stored_slopes_are_found_again(samples):
+    digit = np.load(samples / "digits.npz")["x"][:1]
+    for model, certificate, options in [
+        (samples / "mlp.onnx", "slopes.npz", {"norm": "inf", "input_range": (digit - 0.1, digit + 0.1)}),
+        (STORED / "small.pt", "held_slopes.npz", {"norm": 1}),
+        (STORED / "wide.pt", "tuned_ranges.npz", {"norm": "inf", "input_range": (0, 0.1)}),
+    ]:
+        report = lipcheck.verify(model, certificate=STORED / certificate, **options)
+        assert report.passed and report.network.method == "linear", certificate
+
+
+def test_a_stored_certificate_proves_no_larger_region(samples):
+    options = {"certificate": STORED / "tuned_ranges.npz", "norm": "inf", "input_range": (0, 1)}
+    assert not lipcheck.verify(STORED / "wide.pt", **options).passed

@@ -70,7 +70,7 @@ def test_the_deadline_leaves_an_interval_that_verifies(make, options, searches, 
 
 
 def test_a_slow_start_does_not_cost_the_default_bound(monkeypatch):
-    monkeypatch.setattr(proposer, "_GRACE", 1e6)
+    monkeypatch.setattr(budget, "GRACE", 1e6)
     model = random_mlp(6, 24, 24, 3)
     late = lipcheck.estimate(model, timeout=1e-9).network
     assert late.upper == lipcheck.estimate(model).network.upper < late.product
@@ -94,7 +94,7 @@ def test_a_large_model_is_not_tuned_past_a_proved_limit(monkeypatch):
     model, options = random_mlp(40, 4, 4, 2), {"max_bound": 1e6, "tight": True}
     small, steps = counted(lipcheck.check, model, **options)
     assert SEARCHES & set(steps) == {"Tightening the bound"} and not small.network.depends_on_limit
-    monkeypatch.setattr(proposer, "_SMALL_MODEL", 0)
+    monkeypatch.setattr(budget, "SMALL_MODEL", 0)
     large, steps = counted(lipcheck.check, model, **options)
     assert large.passed and not SEARCHES & set(steps) and large.network.depends_on_limit
 
@@ -117,7 +117,7 @@ def test_wide_ends_count_as_work(widths, monkeypatch):
 
 def test_every_size_is_tuned_on_a_coarse_grid_and_proved_on_a_fine_one(monkeypatch, tmp_path):
     tuned = []
-    monkeypatch.setattr(steepest, "_THOROUGH", steepest._QUICK)
+    monkeypatch.setattr(budget, "THOROUGH_SEARCH", budget.QUICK_SEARCH)
     monkeypatch.setattr(budget, "ELLIPSOID_TUNED_FREQUENCIES", 8)
     monkeypatch.setattr(attempts, "Search", lambda plan, at: tuned.append(plan) or search.Search(plan, at))
     torch.manual_seed(0)
@@ -138,7 +138,7 @@ def test_gains_of_many_outputs_are_observed_by_columns():
 
 @pytest.mark.parametrize("norm", [1, "inf"])
 def test_linear_bounds_are_not_sought_once_the_ends_meet(norm, monkeypatch, tmp_path):
-    monkeypatch.setattr("lipcheck.proof.replay.jacobian_bound", lambda *_: pytest.fail("It was sought."))
+    monkeypatch.setattr("lipcheck.proof.replay.longest_row_bound", lambda *_: pytest.fail("It was sought."))
     options = {"input_shape": (1, 1, 6, 6), "input_range": (0, 1), "norm": norm}
     options["certificate"] = tmp_path / "c.npz"
     assert 1 <= lipcheck.estimate(nn.AvgPool2d(2, 1), **options).network.upper < 1.0001

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import lipcheck
+from lipcheck import budget
 from lipcheck.nn import NeuralODE
 from lipcheck.ops import LogSoftmax, Softmax
 from lipcheck.proof.problem import Problem
@@ -96,7 +97,7 @@ def test_a_graph_too_large_to_differentiate_whole_gets_a_slope(monkeypatch):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(4, 1, 3))
     usual = lipcheck.estimate(model, input_shape=(1, 1, 12, 12)).network
-    monkeypatch.setattr(steepest, "MOST_ENTRIES", 10)
+    monkeypatch.setattr(budget, "MOST_ACTIVATIONS", 10)
     assert usual.lower / 4 < lipcheck.estimate(model, input_shape=(1, 1, 12, 12)).network.lower <= usual.upper
 
 

@@ -9,8 +9,6 @@ from torch.nn.functional import relu
 
 import lipcheck
 from lipcheck import budget
-from lipcheck.search.branching import growth
-from lipcheck.search.lower import steepest
 from tests.models import Lambda
 
 # A condition on [0, 1]^3, how far a point is from meeting it, and a sample that does.
@@ -32,9 +30,9 @@ REGIONS = {
 
 @pytest.fixture(autouse=True)
 def short_searches(monkeypatch, tmp_path):
-    monkeypatch.setattr(steepest, "_THOROUGH", steepest._Budget(1e9, 1e7, (4, 16), (6, 6), 32, 3))
-    monkeypatch.setattr(steepest, "_QUICK", steepest._Budget(1e9, 1e7, (4, 16), (8, 8), 32, 3))
-    monkeypatch.setattr(growth, "WORK", 5e8)
+    monkeypatch.setattr(budget, "THOROUGH_SEARCH", budget.SearchSize(1e9, 1e7, (4, 16), (6, 6), 32, 3))
+    monkeypatch.setattr(budget, "QUICK_SEARCH", budget.SearchSize(1e9, 1e7, (4, 16), (8, 8), 32, 3))
+    monkeypatch.setattr(budget, "TREE_WORK", 5e8)
     monkeypatch.setattr(budget, "ELLIPSOID_MOST_EVALUATIONS", 0)
     monkeypatch.chdir(tmp_path)
 

@@ -194,7 +194,7 @@ def test_a_deep_network_loses_little_to_float32():
 
 
 def test_no_neuron_is_split_for_a_margin_that_ties_take(monkeypatch):
-    monkeypatch.setattr("lipcheck.search.robustness.local.branch", None)
+    monkeypatch.setattr("lipcheck.search.robustness.local.margin_tree", None)
     model = nn.Sequential(nn.ReLU(), linear_of([[1, 1], [0, 0]], [20, 15]), nn.Tanh())
     result = lipcheck.certify(model, data=([[0.0, 0.0]], [0]), radius=1, tight=True)
     assert result.radii == (0,) and result.attacked_accuracy == 1

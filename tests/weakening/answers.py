@@ -47,18 +47,15 @@ def _best(question):
 
 
 class Answers:
-    """Hands a case a fresh place for each of its proofs. With a `certificate`, it only looks answers up."""
+    """Hands a case a fresh place for each of its proofs."""
 
-    def __init__(self, certificate=None):
-        self.is_fixed, self.certificate = certificate is not None, certificate or {}
+    def __init__(self):
         self._places = itertools.count()
 
     def __call__(self, given=None):
         """`given` has the answers to some types of question."""
 
         def source(path, question):
-            if not self.is_fixed:
-                self.certificate[path] = (given or {}).get(type(question)) or _best(question)
-            return self.certificate.get(path, {})
+            return (given or {}).get(type(question)) or _best(question)
 
         return Choices(source).at(next(self._places))

@@ -22,20 +22,19 @@ UPPER = re.compile(
     |push_abs|pull_abs|pull_squares|across_channels|length|largest(_along|_over|_entry)?|variances|steepness
     |shares|transitions|log_influence|rescaling_margin|ceilings|in_units_of|joined|roots|spread|constants
     |drift|onward|rise|in_ball|in_box|axes|top_eigenvalue|longest_(line|row)|support|perron|spectral|measure
-    |replay_tree|norm_with|overlap|weigh|totals""",
+    |replay_tree|least_sum|in_ellipsoid|fixed|rough|norm_with|overlap|weigh|totals""",
     re.VERBOSE,
 )
 LOWER = re.compile(
-    r"least_(magnitude|divisor|length|difference)|least|below|(tuned_)?lower|margins|radii|proved|share_of_radius"
+    r"least_(magnitude|divisor|length|difference)|least|below|(tuned_)?lower(_with)?|margins|radii|proved|share_of_radius"
 )
 RANGES = re.compile(r"values|slopes|interval|outward|by_rule|narrowed|by_regression")
 RADIUS_LAST = re.compile(r"centred|relu_chord")
 
 NO_BOUNDS = {
     "proof.ellipsoid.spaces Torus.shares": "weights of a sum",
-    "proof.linear.outlines Outline.slopes": "any slopes will do, as the offsets are found from them",
-    "proof.branching.tree roots": "cells, which are numbered by where their ends are not 0",
-    "proof.linear.network Network.joined": "the number of a variable",
+    "proof.engine.outlines Outline.slopes": "any slopes will do, as the offsets are found from them",
+    "proof.questions.cells SplitSpace.roots": "cells, which are numbered by where their ends are not 0",
     "spectral.cholesky factor_below": "a Cholesky factor",
 }
 """Functions whose name or type suggests a bound, with what they return instead."""

@@ -77,11 +77,6 @@ class Claim:
                 assert excess >= -_IRRATIONAL, f"on the wrong side of the truth by {float(-excess):.3g} of it"
                 assert excess <= self.slack, f"looser than the truth by {float(excess):.3g} of it"
 
-    def moves_from(self, other):
-        """How far each figure has moved outward, relatively."""
-        rows = zip(self.figures, other.figures, other.truths, strict=True)
-        return [(new - old) / (abs(truth) or 1) for new, old, truth in rows if new != old]
-
 
 def _claim(figures, truths, slack):
     pair = np.broadcast_arrays(*(np.array(each, dtype=object) for each in (figures, truths)))

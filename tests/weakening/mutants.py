@@ -1,10 +1,10 @@
 """Weakens the trusted code in one place at a time, and lists the weakenings that no test notices.
 
-    python -m tests.weakening.mutants [--exact] [PART_OF_A_NAME ...]
+    python -m tests.weakening.mutants [PART_OF_A_NAME ...]
 
-A mutant either removes one allowance for rounding, or tightens what one function returns by 1e-9 of itself.
-Each runs in a fork, against the tests of this folder. `--exact` leaves the inventory of allowances out, and
-so shows which of them exact arithmetic alone finds necessary.
+A mutant either tightens what one function returns by 1e-9 of itself, or turns one allowance for rounding
+inward. Each runs in a fork, against the exact cases of this folder. An allowance is for a worst case that
+inputs seldom reach, so this shows that it acts on a figure, and not that it is large enough.
 """
 
 import argparse
@@ -14,9 +14,6 @@ import sys
 import time
 import traceback
 from collections import defaultdict
-from contextlib import redirect_stdout
-from importlib.machinery import SourceFileLoader
-from io import StringIO
 from pathlib import Path
 
 import pytest
@@ -24,7 +21,7 @@ import torch
 from _pytest.runner import runtestprotocol
 
 from tests.weakening import bounds, terms
-from tests.weakening.source import compiled, exchange, exchanged, reaching
+from tests.weakening.source import exchanged, reaching
 
 FOLDER = Path(__file__).parent
 OPTIONS = ["-xqqs", "--tb=no", "--no-summary", "-p", "no:cacheprovider"]
@@ -32,9 +29,11 @@ SECONDS = 120
 
 
 def mutants():
+    """Each is noticed if one of its forms is. An allowance that is a constant is turned where it is used."""
     for name, place in terms.terms().items():
-        yield name, place, terms.removed(place.node)
-    yield from bounds.bounds()
+        if place.function:
+            yield name, place, [terms.turned_inward(place.node, amount) for amount in terms.AMOUNTS]
+    yield from ((name, place, [new]) for name, place, new in bounds.bounds())
 
 
 def fails_in_a_fork(fails):
@@ -53,32 +52,14 @@ def fails_in_a_fork(fails):
 class Run:
     """A pytest plugin that takes the place of the loop over tests."""
 
-    def __init__(self, chosen, files):
-        self.chosen, self.files, self.noticed, self.running = chosen, files, {}, None
+    def __init__(self, chosen):
+        self.chosen, self.noticed, self.running = chosen, {}, None
 
     def record(self, name, fails):
         self.running = name
         self.noticed[name] = fails_in_a_fork(fails)
         if not self.noticed[name]:
             print("Survived:", name, file=sys.stderr)
-
-    def on_import(self):
-        """Constants and default arguments. Their forks must be the first to import lipcheck."""
-        assert "lipcheck" not in sys.modules
-        for name, place, new in self.chosen:
-            if not place.function:
-                self.record(name, lambda place=place, new=new: self._fails_when_imported(place, new))
-
-    def _fails_when_imported(self, place, new):
-        exchange(place.top, place.node, new)
-        read = SourceFileLoader.get_code
-        SourceFileLoader.get_code = lambda loader, name: (
-            compiled(place.top, name) if name == place.module else read(loader, name)
-        )
-        with redirect_stdout(StringIO()):
-            status = next(filter(None, (pytest.main([*OPTIONS, file]) for file in self.files)), 0)
-        assert status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-        return bool(status)
 
     def pytest_runtest_makereport(self, call):
         """A mutant that only breaks the code would say nothing about the tests."""
@@ -95,12 +76,9 @@ class Run:
             seconds[item] = time.process_time() - start
             for function in functions:
                 reached[function].append(item)
-        inventory = [item for item in session.items if item.path.name == "test_inventory.py"]
-        for name, place, new in self.chosen:
-            if place.function:
-                items = sorted(reached[place.module, place.function], key=seconds.get)
-                items = [*(inventory if "return #" not in name else ()), *items]
-                self.record(name, lambda mutant=(place, new, items): fails_when_run(*mutant))
+        for name, place, forms in self.chosen:
+            items = sorted(reached[place.module, place.function], key=seconds.get)
+            self.record(name, lambda p=place, fs=forms, i=items: any(fails_when_run(p, new, i) for new in fs))
         return True
 
 
@@ -109,21 +87,17 @@ def passes(item):
 
 
 def fails_when_run(place, new, items):
-    with exchanged(place, new, *bounds.HELPERS):
+    with exchanged(place, new, *bounds.HELPERS, *terms.HELPERS):
         return not all(map(passes, items))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=[""])
-    parser.add_argument("--exact", action="store_true")
-    options = parser.parse_args()
-    chosen = [each for each in mutants() if any(p in each[0] for p in options.parts)]
-    files = ["test_exact.py"] if options.exact else ["test_inventory.py", "test_exact.py"]
-    run = Run(chosen, [str(FOLDER / file) for file in files])
+    parts = parser.parse_args().parts
+    run = Run(chosen := [each for each in mutants() if any(part in each[0] for part in parts)])
     torch.set_num_threads(1)
-    run.on_import()
-    if pytest.main([*OPTIONS, *run.files], plugins=[run]):
+    if pytest.main([*OPTIONS, str(FOLDER / "test_exact.py")], plugins=[run]):
         return 2
     noticed = sum(run.noticed.values())
     print(f"{noticed} of {len(chosen)} mutants were noticed.")

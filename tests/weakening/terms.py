@@ -1,4 +1,4 @@
-"""Finds every allowance for rounding in the trusted code, and says how to remove or enlarge each."""
+"""Finds every allowance for rounding in the trusted code, and says how to turn each inward."""
 
 import ast
 import re
@@ -16,6 +16,10 @@ VARIABLE = re.compile(r"_?(error|noise)")
 STEPS = ("nextafter", "next_plus", "float_above")
 SMALL = 1e-9
 """A number up to this size that is added to something is an allowance."""
+
+
+AMOUNTS = (1e-4, 1e8)
+"""What is taken off an allowance. The second is for those that are themselves multiplied by an error."""
 
 
 def name_of(node):
@@ -72,38 +76,27 @@ def terms():
     return found
 
 
-def _before_the_step(node):
-    if _called(node) == "float_above":
-        return ast.Call(ast.Name("float", ast.Load()), node.args, [])
-    is_method = _called(node) == "widened" or (_called(node) == "nextafter" and len(node.args) == 1)
-    return node.func.value if is_method else node.args[0]
-
-
-def removed(node):
-    if _called(node) in ("widened", *STEPS):
-        return _before_the_step(node)
-    return ast.Constant("ROUND_HALF_EVEN" if name_of(node) == "ROUND_CEILING" else 0.0)
-
-
-def enlarged(node, amount):
+def turned_inward(node, amount):
     """An expression that calls `HELPERS`."""
     if _called(node) == "nextafter":
-        return call(further, node, node.args[-1], ast.Constant(amount))
-    return call(wider if _called(node) == "widened" else larger, node, ast.Constant(amount))
+        return call(back, node, node.args[-1], ast.Constant(amount))
+    if name_of(node) == "ROUND_CEILING":
+        return ast.Constant("ROUND_FLOOR")
+    return call(narrower if _called(node) == "widened" else less, node, ast.Constant(amount))
 
 
-def larger(term, amount):
+def less(term, amount):
     if isinstance(term, np.ndarray):
-        return np.asarray(term + Fraction(amount))
-    return term + (Decimal(amount) if isinstance(term, Decimal) else amount)
+        return np.asarray(term - Fraction(amount))
+    return term - (Decimal(amount) if isinstance(term, Decimal) else amount)
 
 
-def wider(box, amount):
-    return type(box)(box.lo - amount, box.hi + amount)
+def narrower(box, amount):
+    return type(box)(box.lo + amount, box.hi - amount)
 
 
-def further(number, infinity, amount):
-    return number + (amount if infinity > 0 else -amount)
+def back(number, infinity, amount):
+    return number - (amount if infinity > 0 else -amount)
 
 
-HELPERS = (larger, wider, further)
+HELPERS = (less, narrower, back)

@@ -22,7 +22,7 @@ from lipcheck.proof.ellipsoid.pullback import (
     layer_rank,
     stencil_of,
 )
-from lipcheck.proof.ellipsoid.sectors import Sector, SectorGraph
+from lipcheck.proof.ellipsoid.sectors import SectorGraph, UncertainSlope
 from lipcheck.proof.ellipsoid.spaces import FLAT, Pitch, Space, Torus, product
 from lipcheck.proof.ellipsoid.steps import Combine, Map, Plan, Pool, Project, Rescale
 from lipcheck.rounding import float_above
@@ -67,7 +67,7 @@ class _Planner:
         self.done.add(node)
         if not node.inputs or not all(value.size for value in (*node.inputs, node.output)):
             self._by_gains(node)
-        elif isinstance(op, Sector):
+        elif isinstance(op, UncertainSlope):
             self._sector(node, op.slopes)
         elif isinstance(op, Diagonal):
             alone = node.inputs[0] not in joint.live and joint.uses[node.inputs[0]] == 1

@@ -13,7 +13,7 @@ from lipcheck.proof.layerwise import Layerwise
 
 
 @dataclass(frozen=True, eq=False)
-class Sector(Op):
+class UncertainSlope(Op):
     """dy = slope * dx in each entry, for some slope in a box."""
 
     slopes: Box
@@ -58,5 +58,5 @@ class SectorGraph:
 
 
 def _sloped(slopes: Box, x: Value, y: Value) -> Node:
-    op = Affine(scale=Const(slopes.lo)) if slopes.lo.equal(slopes.hi) else Sector(slopes)
+    op = Affine(scale=Const(slopes.lo)) if slopes.lo.equal(slopes.hi) else UncertainSlope(slopes)
     return Node(y.name, op, (x,), y)

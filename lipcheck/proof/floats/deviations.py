@@ -21,12 +21,12 @@ from lipcheck.graph.arithmetic import Arithmetic
 from lipcheck.graph.batch import run_batch
 from lipcheck.ops import Activation, Conv, Entrywise, Linear, MatMul, Reshape, Weighted, activations
 from lipcheck.ops.vector import AlongAxes
+from lipcheck.proof.engine.tensors import length
 from lipcheck.proof.floats import solvers
 from lipcheck.proof.floats.precision import assumption
 from lipcheck.proof.floats.rules import Roundoff, Step, is_in_l2
 from lipcheck.proof.fusion import fused_l2
 from lipcheck.proof.layerwise import Layerwise
-from lipcheck.proof.linear.matrices import length
 from lipcheck.proof.parts import with_parts
 from lipcheck.proof.problem import Problem
 from lipcheck.proof.replay import bound_layers

@@ -17,13 +17,13 @@ from lipcheck.proof.layerwise import Layerwise
 from lipcheck.proof.parts.padding import with_its_padding
 from lipcheck.proof.parts.parallel import as_one_layer
 from lipcheck.proof.parts.potential import as_potential
-from lipcheck.proof.parts.regions import Regions
+from lipcheck.proof.parts.regions import Subgraphs
 from lipcheck.proof.parts.sandwich import as_sandwich
 from lipcheck.proof.paths import L2, product_bound
 from lipcheck.proof.runs import linearised
 
 Candidates = Iterator[tuple[Graph, Op | None]]
-Finder = Callable[[Regions, Node, Layerwise], Candidates]
+Finder = Callable[[Subgraphs, Node, Layerwise], Candidates]
 
 
 def with_parts(layerwise: Layerwise, fused: Layerwise, choices: Choices) -> Layerwise | None:
@@ -44,7 +44,7 @@ def with_blocks(layerwise: Layerwise) -> Layerwise | None:
 
 def _replaced(layerwise: Layerwise, find: Finder, choices: Choices | None) -> Layerwise:
     """With `choices`, a part is taken only if that lowers its l2 gain."""
-    graph, regions = layerwise.graph, Regions(layerwise.graph)
+    graph, regions = layerwise.graph, Subgraphs(layerwise.graph)
     needed, gains, nodes = set(graph.outputs), dict(layerwise.l2), []
     for place, node in reversed(list(enumerate(graph.nodes))):
         if node.output not in needed:
@@ -71,13 +71,13 @@ def _replaced(layerwise: Layerwise, find: Finder, choices: Choices | None) -> La
     return replace(layerwise, graph=replace(graph, nodes=tuple(reversed(nodes))), l2=gains)
 
 
-def _padded(regions: Regions, node: Node, _: Layerwise) -> Candidates:
+def _padded(regions: Subgraphs, node: Node, _: Layerwise) -> Candidates:
     if isinstance(node.op, Conv) and not any(map(any, node.op.geometry.padding)):
         for part in reversed(list(regions.copies_before(node))):
             yield part, with_its_padding(part)
 
 
-def _any_part(regions: Regions, node: Node, layerwise: Layerwise) -> Candidates:
+def _any_part(regions: Subgraphs, node: Node, layerwise: Layerwise) -> Candidates:
     if isinstance(node.op, Weighted) and (chain := regions.two_layers_ending_at(node)):
         yield chain, as_sandwich(chain, layerwise)
     if (part := regions.joined_at(node)) is None:
@@ -95,7 +95,7 @@ def _any_part(regions: Regions, node: Node, layerwise: Layerwise) -> Candidates:
         yield from _blocks(regions, node, layerwise)
 
 
-def _blocks(regions: Regions, node: Node, layerwise: Layerwise) -> Candidates:
+def _blocks(regions: Subgraphs, node: Node, layerwise: Layerwise) -> Candidates:
     if (part := regions.joined_at(node)) and _is_thin(part):
         from lipcheck.proof.parts.blocks import as_blocks
 

@@ -10,7 +10,7 @@ from lipcheck.ops import Activation, Affine, Copying, Diagonal, Extremum, Linear
 _MOST_NODES = 96
 
 
-class Regions:
+class Subgraphs:
     def __init__(self, graph: Graph) -> None:
         self._producers = graph.producers
         self._places = {node: place for place, node in enumerate(graph.nodes)}

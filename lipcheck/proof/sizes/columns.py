@@ -14,7 +14,7 @@ from lipcheck.graph.box import exact
 from lipcheck.ops import Concat, Copying, Resample, Taps
 from lipcheck.ops.base import largest
 from lipcheck.ops.sizefree import Averaging
-from lipcheck.proof.sizes.readings import Readings, anywhere, grows, no_rule
+from lipcheck.proof.sizes.readings import SizeReadings, anywhere, grows, no_rule
 from lipcheck.rounding import Number, ratio, times
 
 _ROUNDED = 1 + 1e-12
@@ -66,7 +66,7 @@ def fixed_copying(twins: Sequence[Node]) -> Op:
     return twins[0].op
 
 
-def copying(node: Node, twins: Sequence[Node], readings: Readings) -> Op:
+def copying(node: Node, twins: Sequence[Node], readings: SizeReadings) -> Op:
     op = node.op
     if isinstance(op, Concat) and all(op.axis < min(readings.growing[x], default=0) for x in node.inputs):
         return op

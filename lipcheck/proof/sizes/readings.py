@@ -29,7 +29,7 @@ _WITH_WEIGHTS = (
 
 
 @dataclass(frozen=True, eq=False)
-class Readings:
+class SizeReadings:
     """A file that fixes its size has no `others`. Then every axis counts as growing unless it cannot be."""
 
     graph: Graph
@@ -83,7 +83,7 @@ def _aligned(graph: Graph, other: Graph) -> list[Node]:
 
 def is_abridged(small: Graph, graph: Graph) -> bool:
     """Whether a reading may be wired otherwise only because readers drop moves along axes of one entry."""
-    twins = Readings(graph, [small]).twins
+    twins = SizeReadings(graph, [small]).twins
     pairs = [
         *zip(graph.inputs, small.inputs, strict=False),
         *((a.output, b.output) for a, b in twins.values()),

@@ -35,7 +35,7 @@ from lipcheck.proof.paths import L2, Norm
 from lipcheck.proof.problem import Problem
 from lipcheck.proof.ranges import Ranges
 from lipcheck.proof.sizes.columns import column_sum, copying, fixed_copying
-from lipcheck.proof.sizes.readings import Readings, alike, anywhere, grows, no_rule
+from lipcheck.proof.sizes.readings import SizeReadings, alike, anywhere, grows, no_rule
 from lipcheck.rounding import times
 
 _LENGTH_FREE = (Softmax, Sort, Length, LogSumExp, Standardize, UnitLength)
@@ -44,14 +44,14 @@ _LENGTH_FREE = (Softmax, Sort, Length, LogSumExp, Standardize, UnitLength)
 
 def size_free_ranges(problem: Problem) -> Ranges:
     """By intervals alone, on the graph of stand-ins. The region's boxes must be alike at every place."""
-    graph = _size_free_graph(Readings(problem.graph, problem.resized), problem.norm)
+    graph = _size_free_graph(SizeReadings(problem.graph, problem.resized), problem.norm)
     boxes = {value: problem.region.boxes.get(value, EVERYTHING) for value in graph.inputs}
     for node in graph.nodes:
         boxes[node.output] = node.op.image(Ranges(graph, boxes).site(node))
     return Ranges(graph, boxes)
 
 
-def _size_free_graph(readings: Readings, norm: Norm) -> Graph:
+def _size_free_graph(readings: SizeReadings, norm: Norm) -> Graph:
     """Ranges and weights stay alike along every growing axis, so a rule that acts at one place may stay."""
     graph, twins = readings.graph, readings.twins
     if not graph.nodes and any(other.nodes for other in readings.others):
@@ -72,7 +72,7 @@ def _size_free_graph(readings: Readings, norm: Norm) -> Graph:
     return replace(graph, nodes=tuple(map(swapped, graph.nodes)))
 
 
-def _size_free(node: Node, readings: Readings, norm: Norm) -> Op:
+def _size_free(node: Node, readings: SizeReadings, norm: Norm) -> Op:
     op, twins, axes = node.op, readings.twins[node], [readings.growing[value] for value in node.inputs]
     growing = frozenset().union(*axes, readings.growing[node.output])
     if isinstance(op, Opaque):
@@ -126,7 +126,7 @@ def _along_the_map(node: Node, norm: Norm) -> Op:
     return StandIn(node.op, tuple(node.op.gains(anywhere(node))))
 
 
-def for_frequencies(layerwise: Layerwise, readings: Readings) -> Layerwise:
+def for_frequencies(layerwise: Layerwise, readings: SizeReadings) -> Layerwise:
     """Keeps what an ellipsoid can follow at every frequency. All else on a map is known by its gains."""
 
     def is_followed(node: Node) -> bool:

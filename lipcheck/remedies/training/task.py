@@ -30,7 +30,7 @@ from lipcheck.rewrite.rescale.drift import spread_left
 from lipcheck.search.effort import Effort
 from lipcheck.search.searches import proposer_for
 from lipcheck.training.evidence import class_distance, slope_on_samples
-from lipcheck.training.objective import Objective, keep_decisions, keep_outputs, two_sided, variance_of
+from lipcheck.training.objective import TrainingLoss, keep_decisions, keep_outputs, two_sided, variance_of
 
 _LARGEST_ERROR_OF_TARGETS = 0.5
 """Real-valued y are the model's targets only if its squared error is below this share of their variance."""
@@ -165,7 +165,7 @@ class TrainingTask:
                 problem_of(self.model, replace(self.settings, any_size=False)), points, random
             )
 
-    def objective(self, target: float) -> Objective:
+    def objective(self, target: float) -> TrainingLoss:
         settings = self.settings
         if self.keep == "decisions" and self.scores_graph:
             units = 1.0 if settings.input_scale is None else input_units(self.graph, settings)

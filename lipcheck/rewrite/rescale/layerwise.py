@@ -13,14 +13,14 @@ from lipcheck.ops import Affine
 from lipcheck.ops.assembly import constants_of
 from lipcheck.ops.inner import inner_layers
 from lipcheck.report import Report
-from lipcheck.rewrite.rescale.trial import Goal, Rescaled, Trial
+from lipcheck.rewrite.rescale.trial import Rescaled, RescalingGoal, Trial
 
 _VISIBLE_CHANGE = 1e-3
 _LIFTS_ALLOWED = 2
 _MOST_ALLOWANCE = 0.01
 
 
-def rescale_layers(original: Trial, goal: Goal, chosen: Collection[str]) -> Rescaled:
+def rescale_layers(original: Trial, goal: RescalingGoal, chosen: Collection[str]) -> Rescaled:
     """`chosen` names layers of kind `linear`. A shared tensor takes the least of their factors."""
     sources = sources_of(original.model)
     _require_bounds(original.report, chosen)

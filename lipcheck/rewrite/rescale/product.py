@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from lipcheck.errors import RewriteError
 from lipcheck.report import Report, missing_flag
 from lipcheck.rewrite.rescale.layerwise import sources_of, with_factors
-from lipcheck.rewrite.rescale.trial import Goal, Rescaled, Trial
+from lipcheck.rewrite.rescale.trial import Rescaled, RescalingGoal, Trial
 
 _LN10 = math.log(10)
 
@@ -17,7 +17,7 @@ def meets_product(report: Report, target: float) -> bool:
     return report.network.product is not None and report.network.product <= target
 
 
-def rescale_product(original: Trial, goal: Goal) -> Rescaled:
+def rescale_product(original: Trial, goal: RescalingGoal) -> Rescaled:
     """Each layer's output takes its factor, bias included, which changes the function."""
     layers = [layer for layer in original.report.layers if layer.kind == "linear"]
     if unknown := [layer.name for layer in layers if layer.upper is None or layer.upper == math.inf]:

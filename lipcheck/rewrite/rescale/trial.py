@@ -43,7 +43,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Goal:
+class RescalingGoal:
     target: float
     exact: bool
     """Whether to scale up what is below the target."""

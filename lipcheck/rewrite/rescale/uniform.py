@@ -11,7 +11,7 @@ from lipcheck.graph import Const, Graph
 from lipcheck.ops.assembly import constants_of
 from lipcheck.report import Report, require_bound
 from lipcheck.rewrite.rescale.equalization import Equalization, constraints_for
-from lipcheck.rewrite.rescale.trial import Goal, Rescaled, Trial
+from lipcheck.rewrite.rescale.trial import Rescaled, RescalingGoal, Trial
 
 _LN10 = math.log(10)
 _COARSE_ROUNDING = 1e-5
@@ -25,7 +25,7 @@ _SHORTFALL = 0.01
 
 
 def rescale_network(
-    original: Trial, goal: Goal, *, plain_units: bool, free: tuple[Graph, Graph] | None = None
+    original: Trial, goal: RescalingGoal, *, plain_units: bool, free: tuple[Graph, Graph] | None = None
 ) -> Rescaled:
     """A target of 1 in plain units also holds each layer of a chain at 1, unless it is exact or tight.
 
@@ -44,7 +44,12 @@ def rescale_network(
 
 
 def _search(
-    original: Trial, goal: Goal, equalization: Equalization, room: float, ceiling: float, least_margin: float
+    original: Trial,
+    goal: RescalingGoal,
+    equalization: Equalization,
+    room: float,
+    ceiling: float,
+    least_margin: float,
 ) -> Rescaled:
     """The bound is not quite proportional to alpha, so each trial corrects the last one's `room`."""
     most = math.inf if goal.exact else 0.0

@@ -19,7 +19,7 @@ from lipcheck.proof.ellipsoid.planner import Capacity
 from lipcheck.proof.ellipsoid.steps import Plan
 from lipcheck.rounding import root
 from lipcheck.search.ellipsoid.multipliers import Recipe, closed_form, settled
-from lipcheck.search.ellipsoid.search import Search, Trial, frequency_counts, quick_recipes, trial_work
+from lipcheck.search.ellipsoid.search import RecipeTrial, Search, frequency_counts, quick_recipes, trial_work
 from lipcheck.search.proposer import Proposer, propose
 
 _QUICK, _UNROLLED = Capacity(*budget.ELLIPSOID_QUICK_CAPACITY), Capacity(*budget.ELLIPSOID_UNROLLED_CAPACITY)
@@ -52,7 +52,7 @@ def _following(recipe: Recipe) -> Callable[[Any], Answer]:
     return lambda question: settled(question, recipe[question.step])[0]
 
 
-def _repeating(outcome: Trial) -> Callable[[Any], Answer]:
+def _repeating(outcome: RecipeTrial) -> Callable[[Any], Answer]:
     return lambda question: outcome.answers[question.step]
 
 
@@ -144,7 +144,9 @@ def _tuned(question: Attempt, proposer: Proposer) -> Iterator[Offer]:
     return iter(offers)
 
 
-def _searched(question: Attempt, plans: dict[Capacity, Plan], proposer: Proposer) -> dict[Capacity, Trial]:
+def _searched(
+    question: Attempt, plans: dict[Capacity, Plan], proposer: Proposer
+) -> dict[Capacity, RecipeTrial]:
     searches = {limits: Search(plan, proposer.effort.device) for limits, plan in plans.items()}
     task = "Tightening the margins" if question.known is None else "Tightening the bound"
     done, ticks, best = count(), sum(search.ticks for search in searches.values()), question.known

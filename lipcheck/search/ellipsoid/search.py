@@ -29,7 +29,7 @@ _BARRIERS = (3e-3, 5e-4, 1e-4)
 
 
 @dataclass(frozen=True)
-class Trial:
+class RecipeTrial:
     """A trial of the proof, by which the search compares recipes."""
 
     block: Block
@@ -67,7 +67,9 @@ def _climbing(plan: Plan) -> tuple[int, int]:
     return columns, max(budget.ELLIPSOID_FEWEST_CLIMBS, min(climbs, int(allowed / columns)))
 
 
-def trial(plan: Plan, recipe: Recipe, device: str, tick: Callable[[], None] = lambda: None) -> Trial | None:
+def trial(
+    plan: Plan, recipe: Recipe, device: str, tick: Callable[[], None] = lambda: None
+) -> RecipeTrial | None:
     found: Recipe = {}
     answers: dict[PlanStep, Answer] = {}
 
@@ -77,7 +79,7 @@ def trial(plan: Plan, recipe: Recipe, device: str, tick: Callable[[], None] = la
         return answers[question.step]
 
     try:
-        return Trial(check_plan(plan, Choices(answer, device)), found, answers)
+        return RecipeTrial(check_plan(plan, Choices(answer, device)), found, answers)
     except Unproved:
         return None
 
@@ -113,10 +115,10 @@ class Search:
         self.evaluations = evaluations // len(_BARRIERS)
         proofs = len(self.least_headrooms) + len(self.barriers) + 1
         self.ticks = self.climbs + proofs * len(closed_form(plan)) + self.evaluations * len(self.barriers)
-        self.best: Trial | None = None
+        self.best: RecipeTrial | None = None
         self.floor = -math.inf
 
-    def run(self, tick: Callable[[], None]) -> Iterator[Trial]:
+    def run(self, tick: Callable[[], None]) -> Iterator[RecipeTrial]:
         for choices in self._proposals(tick):
             if outcome := trial(self.plan, choices, self.device, tick):
                 yield outcome

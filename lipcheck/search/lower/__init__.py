@@ -1,6 +1,5 @@
 """The steepest slope that a search can find, confirmed by a float64 secant."""
 
-from lipcheck.search.lower.confirm import confirmed
 from lipcheck.search.lower.steepest import SlopeSearch, steepest_secant
 
-__all__ = ["SlopeSearch", "confirmed", "steepest_secant"]
+__all__ = ["SlopeSearch", "steepest_secant"]

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lipcheck import budget
 from lipcheck.proof.problem import Problem, Subset
 
 Test = Callable[[Tensor], Tensor]
 
-_ENTRIES, _FEWEST = 512, 8
-_ROUNDS = 300
 _SHARES = (1.0, 0.99, 0.9, 0.7, 0.5, 0.25, *(0.1**k for k in range(1, 10)))
 
 
@@ -56,13 +55,16 @@ def anchors_of(problem: Problem, contains: Test, random: torch.Generator, device
     assert subset is not None
     lo = (subset.members.los / subset.units).maximum(box.lo)
     hi = (subset.members.his / subset.units).minimum(box.hi)
-    members, count = (lo <= hi).all(1).nonzero()[:, 0], max(_FEWEST, _ENTRIES // len(box.lo))
+    members, count = (
+        (lo <= hi).all(1).nonzero()[:, 0],
+        max(budget.FEWEST_ANCHORS, budget.ANCHOR_ENTRIES // len(box.lo)),
+    )
     members = members[torch.randperm(len(members), generator=random)][:count].repeat(count)[:count]
     lo, hi = lo[members], hi[members]
     if not len(members):
         return Anchors(lo, lo, hi)
     points = lo + (hi - lo) * torch.rand(lo.shape, generator=random, dtype=torch.float64)
-    for _ in range(_ROUNDS):
+    for _ in range(budget.ANCHOR_ROUNDS):
         if not (outside := ~contains(points)).any():
             break
         moved = _reflected(subset, points, members, hi - lo)

@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from lipcheck import deadline
+from lipcheck.errors import ModelError
 from lipcheck.graph import Graph, Node, Op, split_inputs
 from lipcheck.proof.problem import Problem
-from lipcheck.search.lower.domain import size
+from lipcheck.search.lower.domain import Domain, size
 from lipcheck.search.lower.work import pass_dtype
 from lipcheck.search.witness import Witness
+
+
+def confirmed_along(
+    problem: Problem, domain: Domain, point: Tensor, direction: Tensor, reaches: Sequence[float]
+) -> list[Witness]:
+    """A short secant stays clear of kinks, and a long one of rounding or a solver's error."""
+    found: list[Witness] = []
+    for reach in reaches:
+        first, second = domain.ends(point, direction, reach)
+        with suppress(ModelError):
+            found.append(confirmed(problem, first[0], second[0]))
+        if deadline.has_passed() and any(witness.slope for witness in found):
+            break
+    return found
 
 
 def confirmed(problem: Problem, first: Tensor, second: Tensor) -> Witness:

@@ -7,11 +7,10 @@ import math
 import torch
 from torch import Tensor
 
+from lipcheck import budget
 from lipcheck.proof.paths import L1, L2, LINF, Norm
 from lipcheck.proof.problem import Problem
 from lipcheck.search.lower.anchors import anchors_of
-
-_START_SCALES = (0.1, 1.0, 0.0, 0.3, 3.0, 0.01, 10.0, 1.0)
 
 
 def size(rows: Tensor, norm: Norm) -> Tensor:
@@ -68,7 +67,7 @@ class Domain:
 
     def starts(self, count: int) -> Tensor:
         """Free entries are drawn at several scales, as nothing tells which one the model expects."""
-        scales = self.lo.new_tensor(_START_SCALES).repeat(count)[:count, None]
+        scales = self.lo.new_tensor(budget.START_SCALES).repeat(count)[:count, None]
         free, shares = self.normal(count) * scales, self.uniform(count, len(self.lo))
         if self.ball:
             return self.project(self.ball.centre.to(self.lo) + self.width * (2 * shares - 1) * scales)
@@ -76,6 +75,11 @@ class Domain:
             members = torch.randint(len(self.anchors.lo), (count,), generator=self.random)
             return self.project(self.anchors.lo[members].lerp(self.anchors.hi[members], shares))
         return self.project((self.lo + self.width * shares).where(~self.free, free))
+
+    def scattered(self, origins: Tensor, first: float, decades: float) -> Tensor:
+        """Each moved at a random scale, within so many decades from the `first` below the region's size."""
+        scales = 10 ** -(first + decades * self.uniform(len(origins)))
+        return self.project(origins + self.normal(len(origins)) * scales * self.widths_at(origins))
 
     def widths_at(self, points: Tensor) -> Tensor:
         """Far from the origin, a free entry must move further to change anything."""

@@ -6,49 +6,47 @@ its parent's u, and the parents' are improved by a step of power iteration in ea
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from lipcheck import deadline
+from lipcheck import budget
 from lipcheck.graph import Graph, run_flat
-from lipcheck.progress import announce
+from lipcheck.search.engine.maximise import maximise
 from lipcheck.search.lower.ascent import Secants
 from lipcheck.search.lower.domain import Domain, aligned, dual_of, size
-
-_PARENT_SHARE, _FRESH_SHARE = 16, 4
-_DECADES = 3
-_TASK = "Searching for a steeper slope"
 
 
 def evolve(
     graph: Graph, domain: Domain, seeds: Secants, population: int, generations: int, dtype: torch.dtype
 ) -> Secants:
+    """The steepest one."""
     dual, reach = dual_of(domain.norm), 1e-6 if dtype == torch.float64 else 1e-3
-    count, parents = max(2, population // _PARENT_SHARE), seeds
-    for generation, done in enumerate(deadline.paced(generations)):
+    count = max(2, population // budget.CHILDREN_OF_A_PARENT)
+    parents = seeds.best(count)
+
+    def generation(best: Secants, done: float) -> Secants:
+        nonlocal parents
         progress = done * (generations - 1) / generations
-        announce(_TASK, int(progress * generations), generations)
-        parents = parents.steepest(count)
         with torch.no_grad():
             ends = torch.cat(domain.ends(parents.points, parents.directions, reach)).to(dtype)
             rises = torch.sub(*run_flat(graph, ends).double().chunk(2))
         rises = rises.where(rises.any(-1, keepdim=True), domain.normal(*rises.shape))
-        fresh = int(population * (1 - progress) ** 2) // (_FRESH_SHARE if generation else 1)
+        fresh = int(population * (1 - progress) ** 2 * (budget.FRESH_SHARE if done else 1))
         # Squaring favours the steepest parents, and leaves the others a chance.
         lineage = (domain.uniform(max(0, population - fresh))[:, 0] ** 2 * len(rises)).long()
-        origins = parents.points[lineage]
-        scales = 10 ** (-_DECADES * (progress / 2 + domain.uniform(len(lineage))) / 1.25)
-        children = domain.project(origins + domain.normal(len(lineage)) * scales * domain.widths_at(origins))
+        children = domain.scattered(parents.points[lineage], 1.2 * progress, 2.4)
         points = torch.cat([parents.points, children, domain.starts(fresh)])
         weights = torch.cat([rises, rises[lineage], domain.normal(fresh, rises.shape[1])])
         gradients = _pulled(graph, points.to(dtype), aligned(weights, dual)) * (domain.width > 0)
         slopes = size(gradients, dual).nan_to_num(0.0, 0.0)[:, None]
-        parents = Secants(slopes, points, gradients, torch.full_like(slopes, reach)).steepest(count)
-        parents = Secants(
-            parents.slopes, parents.points, domain.steepest(parents.directions), parents.reaches
-        )
-    announce(_TASK, generations, generations)
-    return parents
+        parents = Secants(slopes, points, gradients, torch.full_like(slopes, reach)).best(count)
+        parents = replace(parents, directions=domain.steepest(parents.directions))
+        return parents.best(1)
+
+    start = replace(seeds.best(1), scores=-torch.ones_like(seeds.scores[:1]))
+    return maximise(generation, start, generations, task="Searching for a steeper slope")
 
 
 def _pulled(graph: Graph, points: Tensor, weights: Tensor) -> Tensor:

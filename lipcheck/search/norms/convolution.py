@@ -12,14 +12,14 @@ from lipcheck.rounding import error_of
 from lipcheck.search.norms.grids import top_singular
 from lipcheck.search.norms.lanczos import Ritz, adjoint, lanczos, length, noise
 from lipcheck.spectral.axis import Axis
-from lipcheck.spectral.layer import Layer
+from lipcheck.spectral.layer import ConvLayer
 from lipcheck.spectral.symbol import tap_mass
 
 _CHEAP = 4e6  # multiplications per product, below which Python's overhead is the larger cost
 
 
 def observed_by_frequency(
-    layer: Layer, split: Tensor, frequency: tuple[float, ...], peak: float, *, refine: bool, seed: int
+    layer: ConvLayer, split: Tensor, frequency: tuple[float, ...], peak: float, *, refine: bool, seed: int
 ) -> float:
     """|A x| / |x| for the best x found, rounded down. `split` is the polyphase kernel."""
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(split.device.type, enabled=False):
@@ -31,7 +31,7 @@ def observed_by_frequency(
         return _slope(layer, _climb(layer, start, peak, refine))
 
 
-def _start(layer: Layer, group: int, channels: Tensor, frequency: tuple[float, ...], seed: int) -> Tensor:
+def _start(layer: ConvLayer, group: int, channels: Tensor, frequency: tuple[float, ...], seed: int) -> Tensor:
     """The mode as a real output, with noise to seed whatever else is stronger, such as a copied border."""
     wave = channels * torch.exp(-0.5j * channels.square().sum().angle())
     for axis, angle in zip(layer.axes, frequency, strict=True):
@@ -42,7 +42,7 @@ def _start(layer: Layer, group: int, channels: Tensor, frequency: tuple[float, .
     return start.flatten(0, 1)[None]
 
 
-def _cropped(layer: Layer, budget: float) -> Layer:
+def _cropped(layer: ConvLayer, budget: float) -> ConvLayer:
     """A submatrix that is cheap to apply. The norm barely grows once the input is many kernels wide."""
     longest = 64 * max(axis.span for axis in layer.axes)
     while True:
@@ -54,11 +54,11 @@ def _cropped(layer: Layer, budget: float) -> Layer:
         longest = int(longest * 0.85)
 
 
-def _cost(layer: Layer) -> int:
+def _cost(layer: ConvLayer) -> int:
     return layer.kernel.numel() * math.prod(axis.outputs for axis in layer.axes)
 
 
-def _copies(layer: Layer) -> int:
+def _copies(layer: ConvLayer) -> int:
     return math.prod(axis.ring().copies for axis in layer.axes)
 
 
@@ -71,7 +71,7 @@ def _wave(axis: Axis, frequency: float) -> Tensor:
     return window * torch.exp(-1j * frequency * centred)
 
 
-def _climb(layer: Layer, start: Tensor, peak: float, refine: bool) -> Tensor:
+def _climb(layer: ConvLayer, start: Tensor, peak: float, refine: bool) -> Tensor:
     """Improve the output `start` by Lanczos on A A^T, and return the input that A^T sends it to."""
     dtype = torch.float64 if refine else torch.float32
     unit = replace(layer, kernel=layer.kernel.to(dtype, copy=True).div_(peak))
@@ -91,7 +91,7 @@ def _climb(layer: Layer, start: Tensor, peak: float, refine: bool) -> Tensor:
     return pull_back(best)
 
 
-def _slope(layer: Layer, x: Tensor) -> float:
+def _slope(layer: ConvLayer, x: Tensor) -> float:
     """Each output is a sum of products, so it is off by their number of roundings of |A| |x| at most."""
     size = length(x)
     if not size:

@@ -22,7 +22,7 @@ from lipcheck.spectral.symbol import lattice
 
 
 @dataclass(frozen=True)
-class _Budget:
+class _GridLimits:
     """Limits on one proof. They count work, so that results repeat."""
 
     resolution: float
@@ -32,9 +32,9 @@ class _Budget:
     """How far a costly covering grid may rise above the supremum before a finer one is worth its cost."""
 
 
-_USUAL = _Budget(resolution=64, entries=2**22, flops=2.5e10, overshoot=1e-3)
-_REFINED = _Budget(resolution=FINEST, entries=2**24, flops=3e11, overshoot=1e-6)
-_LATE = _Budget(resolution=16, entries=2**20, flops=2e9, overshoot=1e-2)
+_USUAL = _GridLimits(resolution=64, entries=2**22, flops=2.5e10, overshoot=1e-3)
+_REFINED = _GridLimits(resolution=FINEST, entries=2**24, flops=3e11, overshoot=1e-6)
+_LATE = _GridLimits(resolution=16, entries=2**20, flops=2e9, overshoot=1e-2)
 _LEAST_TO_REFINE = 1e10
 _TRIAL_RESOLUTION = 20
 
@@ -72,7 +72,7 @@ def _planned(taps: Sequence[int], rings: Sequence[Ring], resolution: float, limi
     return _planned(taps, rings, max(COARSEST, 0.9 * resolution), limit)
 
 
-def _affordable(question: GridPoints, budget: _Budget, seed: int) -> Grid:
+def _affordable(question: GridPoints, budget: _GridLimits, seed: int) -> Grid:
     """Try one grid, and change it if it needs too many factorizations or is needlessly coarse."""
     kernel, rings = question.kernel, question.rings
     assert question.grams_on

@@ -17,7 +17,7 @@ from lipcheck.spectral.cholesky import squared_norms
 from lipcheck.spectral.conv import copying_error, is_small, reduced_parts, unscaled
 from lipcheck.spectral.dense import real_weight, slabs_of
 from lipcheck.spectral.fourier import polyphase
-from lipcheck.spectral.layer import Layer
+from lipcheck.spectral.layer import ConvLayer
 
 
 def observed_dense(weight: Tensor, proposer: Proposer, path: str) -> float:
@@ -53,7 +53,7 @@ def observed_size_free(
     return observed_dense(weight.unflatten(0, (geometry.groups, -1)).flatten(2), proposer, path)
 
 
-def _observed(part: Tensor | Layer, proposer: Proposer, path: str, refine: bool) -> float:
+def _observed(part: Tensor | ConvLayer, proposer: Proposer, path: str, refine: bool) -> float:
     if isinstance(part, Tensor):
         return observed_dense(part, proposer, path)
     layer, scale = unscaled(part)

@@ -10,20 +10,18 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from lipcheck import deadline
+from lipcheck import budget, deadline
 from lipcheck.errors import ModelError
 from lipcheck.graph import Node
 from lipcheck.proof.cost import multiplications
-from lipcheck.proof.linear.lowering import is_affordable, lowered
+from lipcheck.proof.engine.lowering import lowered
 from lipcheck.proof.margins import GlobalMargins
 from lipcheck.proof.radii import Radii
 from lipcheck.ranks import Job, run_all
 from lipcheck.search.effort import Effort
-from lipcheck.search.robustness.attack import MOST_RIVALS, Attack
+from lipcheck.search.robustness.attack import Attack
 from lipcheck.search.robustness.local import LocalSearch
 
-_MOST_SAMPLES, _BATCH_ENTRIES, _BATCH_WORK = 200, 2**22, 2e10
-_GLOBAL_ONLY = "so the radii come from the global Lipschitz bound alone"
 _CUT_SHORT = "The time ran out, so some samples have only the global bound's radius, and were not attacked."
 _NO_RUNTIME = (
     "No runtime here gives these scores in the stored dtype. The predictions come from lipcheck's own run in "
@@ -64,8 +62,10 @@ class Certifier:
         self.classifier, self.margins, self.runtime = margins.classifier, margins, runtime
         self.effort, self.assumptions = effort, assumptions
         graph = self.classifier.graph
-        entries = MOST_RIVALS * (graph.inputs[0].size + sum(node.output.size for node in graph.nodes))
-        self._most_samples = max(1, min(_MOST_SAMPLES, _BATCH_ENTRIES // entries))
+        entries = budget.MOST_ATTACKED_RIVALS * (
+            graph.inputs[0].size + sum(node.output.size for node in graph.nodes)
+        )
+        self._most_samples = max(1, min(budget.MOST_SAMPLES, budget.CELL_ENTRIES // entries))
 
     @property
     def local(self) -> LocalSearch | None:
@@ -78,16 +78,14 @@ class Certifier:
     @cached_property
     def _local(self) -> tuple[LocalSearch | None, tuple[str, ...]]:
         """Or else a notice that says why there is none."""
-        graph = self.classifier.graph
-        if is_affordable(graph):
-            network = lowered(graph, self.effort.device, self.margins.deviations.roundoff)
-            if network.opaque:
-                nodes = ", ".join(f"{node.name} ({node.op.label})" for node in network.opaque[:5])
-                more = f" and {len(network.opaque) - 5} more" * (len(network.opaque) > 5)
-                return None, (f"There is no linear bound for {nodes}{more}, {_GLOBAL_ONLY}.",)
-            if (local := LocalSearch(network, self.classifier.problem.norm, self.effort)).is_affordable:
-                return local, ()
-        return None, (f"The model is too large for linear bounds, {_GLOBAL_ONLY}.",)
+        work = budget.DEFAULT_WORK * (budget.TIGHT_RADII if self.effort.tight else 1)
+        program = lowered(
+            self.classifier.graph, self.effort.device, work, roundoff=self.margins.deviations.roundoff
+        )
+        if not (obstacles := program.obstacles):
+            return LocalSearch(program, self.classifier.problem.norm, self.effort), ()
+        more = f", and {len(obstacles) - 1} more" * (len(obstacles) > 1)
+        return None, (f"The radii come from the global Lipschitz bound alone, as {obstacles[0]}{more}.",)
 
     @torch.no_grad()
     def globally(self, x: Tensor, y: Tensor) -> Outcome:
@@ -106,7 +104,7 @@ class Certifier:
         """Under a clock every sample gets its global radius first, so that the searches may stop anywhere."""
         cheap = self.globally(x, y) if deadline.remaining() < math.inf else None
         work = self.local.work if self.local else 10 * sum(map(multiplications, self.classifier.graph.nodes))
-        size = int(max(1, min(self._most_samples, _BATCH_WORK // (work + 1))))
+        size = int(max(1, min(self._most_samples, budget.SAMPLES_WORK // (work + 1))))
 
         def batch(rows: slice) -> Outcome:
             if cheap and deadline.has_passed():
@@ -155,7 +153,8 @@ class Certifier:
         if self.local:
             tried[samples := undecided()] = radius
             losses[samples] = self.local.attempt(radii, samples, tried[samples])
-        attack.press(undecided(), radius, starts=8 if self.effort.tight else 2)
+        for start in range(budget.ATTACK_STARTS * (budget.TIGHT_RADII if self.effort.tight else 1)):
+            attack.press(undecided(), radius, at_random=start > 0)
         attack.confirm(self._classes)
         if self.local:
             self.local.insist(radii, samples := undecided(), radius, losses[samples])
@@ -163,7 +162,9 @@ class Certifier:
                 self.local.branch(radii, sample, radius, attack.closest[sample])
             self.local.widen(radii, attack.distance.where(correct, 0.0), tried, losses, count)
         outcome = self._outcome(radii, predictions, attack.distance, blamed, notices)
-        return replace(outcome, witnesses=[attack.points[correct & (attack.distance <= radius)]] * witnesses)
+        return replace(
+            outcome, witnesses=[attack.nearest.points[correct & (attack.distance <= radius)]] * witnesses
+        )
 
     def _outcome(
         self, radii: Radii, predictions: Tensor, flips: Tensor, blamed: list[Node | None], notices: list[str]

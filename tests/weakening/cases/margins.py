@@ -10,9 +10,9 @@ from lipcheck.ops.activations import RELU, TANH
 from lipcheck.ops.decisions import Seam
 from lipcheck.ops.implicit import QuadraticProgram
 from lipcheck.proof.classifier import Classifier, Scores
+from lipcheck.proof.engine.lowering import lowered
+from lipcheck.proof.engine.propagation import Budget
 from lipcheck.proof.floats.ties import Ties
-from lipcheck.proof.linear.lowering import lowered
-from lipcheck.proof.linear.propagation import Means
 from lipcheck.proof.margins import GlobalMargins
 from lipcheck.proof.paths import L2, LINF
 from lipcheck.proof.radii import Balls, Radii
@@ -60,15 +60,15 @@ def by_the_whole_constant(ask):
     yield above(GlobalMargins(classifier, layerwise, Y, ask()).constants(Y).max(), norm([0.3, 0.3]))
 
 
-def _local_radius(build, means, scores=EXACT_SCORES, x=X):
+def _local_radius(build, allowed, scores=EXACT_SCORES, x=X):
     problem = problem_of(graph_of(build, (x.shape[1],)))
     radii = Radii(Classifier(problem, {}, "cpu", NO_TIES), x, Y, scores, tensor([[torch.inf, 0.0]]))
-    Balls(radii, lowered(problem.graph, "cpu"), Y, tensor([8.0]), means)
+    Balls(radii, lowered(problem.graph, "cpu", 1e9), Y, tensor([8.0]), allowed)
     return radii.proved
 
 
 def by_lines(_):
-    yield below(_local_radius(_linear, Means()), MARGIN / norm(GAP))
+    yield below(_local_radius(_linear, Budget()), MARGIN / norm(GAP))
 
 
 def by_local_slopes(_):
@@ -78,7 +78,7 @@ def by_local_slopes(_):
         return b.dense(chain(b, x, RELU), const([[0.0], [1.0]]), const([0.5, 0.0]))
 
     scores = Scores(tensor([[0.5, 0.0]]), tensor([[0.0]]), tensor([[0.0, 0.0]]))
-    yield below(_local_radius(build, Means(0, 1e9), scores, tensor([[0.0]])), 0.5)
+    yield below(_local_radius(build, Budget(ellipsoids=1e9), scores, tensor([[0.0]])), 0.5)
 
 
 def in_floats(ask):
@@ -93,7 +93,13 @@ def in_floats(ask):
     margins, scores = GlobalMargins(classifier, layerwise, Y, ask()), classifier.scores(x)
     yield below(margins.radii(x, scores, Y)[0][0, 1], Fraction(1, 3), 0.1)
     radii = Radii(classifier, x, Y, scores, tensor([[torch.inf, 0.0]]))
-    Balls(radii, lowered(problem.graph, "cpu", margins.deviations.roundoff), Y, tensor([0.5]), Means(0, 1e9))
+    Balls(
+        radii,
+        lowered(problem.graph, "cpu", 1e9, roundoff=margins.deviations.roundoff),
+        Y,
+        tensor([0.5]),
+        Budget(ellipsoids=1e9),
+    )
     yield below(radii.proved, Fraction(1, 3), 0.1)
 
 

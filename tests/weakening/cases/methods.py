@@ -7,9 +7,9 @@ import torch
 from lipcheck import ops
 from lipcheck.ops import Taps, Window, activations
 from lipcheck.ops.activations import RELU
-from lipcheck.proof.branching.absolute import absolute_jacobian
-from lipcheck.proof.branching.bounds import Splits
 from lipcheck.proof.paths import L1, L2, LINF
+from lipcheck.proof.questions.absolute import absolute_jacobian
+from lipcheck.proof.questions.bounds import Splits
 from lipcheck.proof.replay import gains_in, replay
 from tests.graphs import const, graph_of
 from tests.weakening.answers import proved, tensor
@@ -66,7 +66,7 @@ def each_slope_by_absolute_values(ask):
 
 
 def each_slope_by_the_whole_constant(ask):
-    """Branching has no rule for a length, and absolute values lose the rotation."""
+    """A length has no slope at 0 to branch on, and absolute values lose the rotation."""
     graph = graph_of(lambda b, x: b.apply(ops.Length((0,)), chain(b, x, TURN, TURN)), (2,))
     yield above(proved(replay(problem_of(graph), ask(), entry_gains=True).entry_gains), norm(TURN) ** 2)
 

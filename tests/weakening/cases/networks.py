@@ -4,20 +4,17 @@ from fractions import Fraction
 
 from lipcheck import ops
 from lipcheck.graph import EVERYTHING
-from lipcheck.ops import activations
 from lipcheck.ops.activations import RELU
 from lipcheck.proof.ellipsoid.bounds import direction_bounds, ellipsoid_bound
 from lipcheck.proof.identity import minus_identity
 from lipcheck.proof.paths import L2, product_bound
 from lipcheck.proof.problem import Ball, Region
-from lipcheck.proof.ranges import Ranges
 from lipcheck.proof.replay import replay
 from lipcheck.proof.transforms import with_input_units, with_output_units, within_ball
-from lipcheck.proof.zonotopes import Zonotopes
 from tests.graphs import const, graph_of
 from tests.weakening.answers import proved, tensor
 from tests.weakening.build import TURN, box, chain, layers_of, line, problem_of, relu, turning
-from tests.weakening.exact import LOOSE, above, holds, norm, rational, sqrt
+from tests.weakening.exact import above, holds, norm, rational, sqrt
 
 
 def _ellipsoid(build, shape, ask):
@@ -52,35 +49,6 @@ def an_ellipsoid_in_some_directions(ask):
     layerwise = layers_of(graph_of(lambda b, x: chain(b, x, TURN), (2,)), ask())
     found = direction_bounds(layerwise, tensor([[1.0, -1.0], [0.0, 3.0]]), ask(), tuned=False)
     yield above(proved(found), [norm(TURN) * sqrt(2), norm(TURN) * 3])
-
-
-def _by_zonotopes(build, region):
-    graph = graph_of(build, tuple(region.lo.shape))
-    boxes = {graph.inputs[0]: region}
-    zonotopes = Zonotopes(graph, boxes)
-    for node in graph.nodes:
-        boxes[node.output] = zonotopes.narrow(node, Ranges(graph, boxes).site(node), EVERYTHING)
-    return boxes[graph.outputs[0]]
-
-
-def zonotopes(_):
-    whole = box([-0.3], [0.3])
-    yield holds(_by_zonotopes(lambda b, x: b.sub(b.mul(x, const(3.0)), x), whole), -0.6, 0.6)
-    yield holds(_by_zonotopes(lambda b, x: b.sub(relu(b, x), b.mul(x, const(0.5))), whole), 0, 0.15)
-    leaky = activations.leaky_relu(0.5)
-    yield holds(_by_zonotopes(lambda b, x: b.activation(leaky, x), box([-0.7], [-0.3])), -0.35, -0.15)
-    lost = _by_zonotopes(lambda b, x: b.sub(b.add(x, b.mul(x, const(2.0**-60))), x), box([-1.0], [1.0]))
-    yield holds(lost, -(2.0**-60), 2.0**-60, LOOSE)
-
-
-def zonotopes_that_give_way(_):
-    """To the box of the operator's own rule."""
-    for region in (box([0.3], [0.7]), EVERYTHING):
-        graph = graph_of(lambda b, x: b.apply(ops.Sort((0,)), x), (1,))
-        boxes, (node,) = {graph.inputs[0]: region}, graph.nodes
-        yield holds(
-            Zonotopes(graph, boxes).narrow(node, Ranges(graph, boxes).site(node), box(0.3, 0.7)), 0.3, 0.7
-        )
 
 
 def other_units(ask):

@@ -1,0 +1,52 @@
+"""Bounds on a region, beside the second release. Each side runs in a process of its own.
+
+LIPCHECK_CORPUS names a folder with the models, and LIPCHECK_DATA one with a photo, `cifar` in points.npz.
+"""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.gap import CONTROLLERS
+from benchmarks.harness import SECOND_RELEASE, Row, isolated, print_table, release
+
+MOST_GIGABYTES = 2
+
+
+def _bound(path: Path, lo: np.ndarray, hi: np.ndarray, options: dict[str, object]) -> float:
+    import lipcheck
+
+    return lipcheck.estimate(path, input_range=(lo, hi), **options).network.upper
+
+
+def _beside(work: str, tree: Path, speedup: float, *arguments: object) -> Iterator[Row]:
+    (ours, peak, upper), (theirs, _, before) = (
+        isolated(_bound, *arguments),
+        isolated(_bound, *arguments, tree=tree),
+    )
+    yield Row(
+        work, SECOND_RELEASE, ours, theirs, speedup=speedup, note=f"upper {upper:.4g}; peer {before:.4g}"
+    )
+    yield Row(f"{work}: memory", "budget", peak, MOST_GIGABYTES, at_most=1, unit="GB")
+    if "gap" not in arguments[-1]:
+        yield Row(f"{work}: bound", SECOND_RELEASE, upper, before, at_most=1, unit="")
+
+
+def rows() -> Iterator[Row]:
+    if not (corpus := os.environ.get("LIPCHECK_CORPUS")):
+        return
+    file, *box, gap = CONTROLLERS["ACAS Xu, property 1"]
+    with release(SECOND_RELEASE) as tree:
+        lo, hi = (np.reshape(end, (1, 1, 1, 5)) for end in box)
+        path = Path(corpus, f"{file}.onnx").resolve()
+        yield from _beside("ACAS Xu 1_1, property 1, to 1%", tree, 1, path, lo, hi, {"gap": gap})
+        if data := os.environ.get("LIPCHECK_DATA"):
+            photo, path = np.load(Path(data, "points.npz"))["cifar"], path.with_name("cifar_resnet2b.onnx")
+            work = "CIFAR ResNet-2B, l-infinity, radius 0.01"
+            yield from _beside(work, tree, 2, path, photo - 0.01, photo + 0.01, {"norm": "inf"})
+
+
+if __name__ == "__main__":
+    print_table(rows())

@@ -1,0 +1,106 @@
+"""The words in which an operator spells itself for the engine: affine maps, and functions of one variable."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lipcheck.graph import Const, Shape
+from lipcheck.graph.box import exact
+from lipcheck.ops import activations
+from lipcheck.ops.base import Linear
+from lipcheck.ops.curves import Curve
+from lipcheck.ops.entrywise import Add, Affine
+from lipcheck.ops.moves import Expand, Move
+from lipcheck.ops.pooling import Sum
+
+
+@dataclass(frozen=True)
+class Variable:
+    """The result of a program's step, read in some shape."""
+
+    step: int
+    shape: Shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Lowering:
+    """The engine provides the first four, which raise NoBound. The rest are identities in real arithmetic."""
+
+    def __init__(self) -> None:
+        self._maxima: dict[frozenset[Variable], Variable] = {}
+
+    def affine(self, op: Linear, *inputs: Variable) -> Variable:
+        raise NotImplementedError
+
+    def elementwise(self, curve: Curve, x: Variable) -> Variable:
+        raise NotImplementedError
+
+    def constant(self, tensor: Tensor) -> Variable:
+        raise NotImplementedError
+
+    def at_most(self, x: Variable, ceiling: float) -> Variable:
+        """Records what the operator knows, and its spelling hides."""
+        raise NotImplementedError
+
+    def move(self, fn: Callable[..., Tensor], *inputs: Variable) -> Variable:
+        return self.affine(Move(fn, "move"), *inputs)
+
+    def broadcast(self, x: Variable, shape: Shape) -> Variable:
+        return self.affine(Expand(shape), x)
+
+    def sum(self, a: Variable, b: Variable) -> Variable:
+        return self.affine(Add(), a, b)
+
+    def difference(self, a: Variable, b: Variable) -> Variable:
+        return self.affine(Add(subtract=True), a, b)
+
+    def shifted(self, x: Variable, shift: float) -> Variable:
+        return self.affine(Affine(shift=Const(exact(shift))), x)
+
+    def total(self, x: Variable, axes: tuple[int, ...], *, mean: bool = False) -> Variable:
+        return self.affine(Sum(axes, mean), x)
+
+    def less_mean(self, x: Variable, axes: tuple[int, ...]) -> Variable:
+        return self.difference(x, self.broadcast(self.total(x, axes, mean=True), x.shape))
+
+    def power(self, x: Variable, exponent: float) -> Variable:
+        return self.elementwise(activations.power(exponent), x)
+
+    def squares(self, x: Variable, axes: tuple[int, ...], *, mean: bool) -> Variable:
+        return self.total(self.power(x, 2), axes, mean=mean)
+
+    def product(self, a: Variable, b: Variable) -> Variable:
+        """4 a b = (a + b)^2 - (a - b)^2."""
+        both = self.difference(self.power(self.sum(a, b), 2), self.power(self.difference(a, b), 2))
+        return self.affine(Affine(Const(exact(0.25))), both)
+
+    def ramped(self, a: Variable, b: Variable, ramp: Curve) -> Variable:
+        """b + ramp(a - b), which is max(a, b) for relu, and log(exp a + exp b) for softplus."""
+        return self.sum(b, self.elementwise(ramp, self.difference(a, b)))
+
+    def larger(self, a: Variable, b: Variable) -> Variable:
+        """Once for each pair, as two sets of neurons could not be told to switch together."""
+        if (pair := frozenset((a, b))) not in self._maxima:
+            self._maxima[pair] = self.ramped(a, b, activations.RELU)
+        return self._maxima[pair]
+
+    def smaller(self, a: Variable, b: Variable) -> Variable:
+        return self.difference(self.sum(a, b), self.larger(a, b))
+
+    def largest(self, x: Variable, ramp: Curve = activations.RELU) -> Variable:
+        """`ramped` over the last axis, which goes."""
+        if (length := x.shape[-1]) == 1:
+            return self.move(lambda x: x[..., 0], x)
+        first, second = (self.move(lambda x, k=k: x.split(length // 2, -1)[k], x) for k in (0, 1))
+        paired = self.ramped(first, second, ramp)
+        if length % 2:
+            paired = self.move(lambda p, x: torch.cat([p, x[..., -1:]], -1), paired, x)
+        return self.largest(paired, ramp)

@@ -1,0 +1,1 @@
+"""What the engine is asked: the Jacobian's norm, its entries, its longest row, and a classifier's margins."""

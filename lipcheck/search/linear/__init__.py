@@ -1,1 +1,0 @@
-"""Proposes the free numbers of linear bounds."""

@@ -1,0 +1,117 @@
+"""Bounds the Jacobian on a batch of cells as the proof will, and chooses where each would be split."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lipcheck import budget
+from lipcheck.proof.engine.tensors import Interval
+from lipcheck.proof.engine.tree import Cells
+from lipcheck.proof.questions.cells import CellRanges, SplitSpace
+from lipcheck.proof.questions.cuts import is_refuted, narrowed
+from lipcheck.proof.questions.jacobian import JacobianSize
+from lipcheck.search.engine.branch import Assessment
+from lipcheck.search.questions.feasibility import cuts, deepest_points
+from lipcheck.search.questions.lipsdp import sweeps, tuned_bounds
+from lipcheck.search.questions.scores import best_split, neuron_scores
+
+
+def assess(
+    question: JacobianSize, limits: Cells, start: Tensor | None, targets: Tensor, known: Tensor
+) -> tuple[Assessment, Tensor]:
+    """Also gives a likely (t, x) inside each cell. `start` counts its parent's unstable neurons."""
+    space = question.space
+    # Zonotopes loosen with each layer of unstable neurons, and lines around a smooth curve are dear.
+    is_deep = len(space.rules) >= budget.BACKWARD_DEPTH and all(rule.kinks for rule in space.rules)
+    backward = (
+        torch.ones_like(limits.root[:, None] > 0) if start is None else start >= budget.BACKWARD_NEURONS
+    )
+    backward &= is_deep and space.affords_backward
+    cells = space.enclose(limits.lo, limits.hi, backward)
+    lo, hi = narrowed(space, cells)
+    is_empty, points = cells.is_empty | (lo > hi).any(1), (lo + hi)[:, space.inputs] / 2
+    refutations = torch.zeros_like(lo)
+    found = _bounded(question, (lo.minimum(hi), hi), ~is_empty, targets, known)
+    is_open = (found.bounds > targets).any(1)
+    if (
+        cells.values
+        and (rows := is_open & (cuts(space, limits.lo, limits.hi).any(1) | bool(space.ball))).any()
+    ):
+        values = [z.of_groups(rows) for z in cells.values]
+        some = CellRanges(cells.lo[rows], cells.hi[rows], cells.is_cut[rows], cells.is_empty[rows], values)
+        points[rows], multipliers = deepest_points(space, some, (limits.lo[rows], limits.hi[rows]))
+        is_empty[rows] = refuted = is_refuted(space, some, multipliers)
+        refutations[rows] = multipliers.where(refuted[:, None], 0.0)
+    # A neuron that adds nothing to the bound may still hide that the cell is empty.
+    floor = (1e-9 * found.doubts.amax(1, keepdim=True) + 1e-200) * _is_unstable(space, cells.lo, cells.hi)
+    split = best_split(space, cells, found.doubts + floor, found.gains + floor)
+    matrices = {"refutation": refutations, "lipsdp": found.multipliers.masked_fill(is_empty[:, None], 0.0)}
+    bounds = found.bounds.masked_fill(is_empty[:, None], 0.0)
+    work = _work(question, found, backward[:, 0])
+    matrices["backward"], parents = backward.double(), found.unstable[:, None].double()
+    return Assessment(bounds, *split, matrices, work, found.unstable, parents), points
+
+
+def _is_unstable(space: SplitSpace, lo: Tensor, hi: Tensor) -> Tensor:
+    inputs = torch.zeros_like(lo[:, space.inputs], dtype=torch.bool)
+    return torch.cat([inputs, *(least < most for least, most in space.slopes(lo, hi))], 1)
+
+
+@dataclass(frozen=True, eq=False)
+class _Bounded:
+    bounds: Tensor
+    multipliers: Tensor
+    doubts: Tensor
+    """For each variable, what the doubt in its slope adds to the bound."""
+    gains: Tensor
+    """What a split at its kink may take off."""
+    unstable: Tensor
+    """How many neurons have more than one slope, which is what the work depends on."""
+
+
+def _bounded(
+    question: JacobianSize, ranges: Interval, wanted: Tensor, targets: Tensor, known: Tensor
+) -> _Bounded:
+    """By a zonotope, and by LipSDP where many neurons are unstable and it is worth its cost."""
+    space, (lo, hi), unstable = question.space, ranges, _is_unstable(question.space, *ranges).sum(1)
+    multipliers, doubts, gains = targets.new_zeros(3, *lo.shape)
+    found = _Bounded(targets.new_zeros(len(wanted), len(targets)), multipliers, doubts, gains, unstable)
+    has_few_inputs = space.follows_values and len(space.free) <= budget.FEW_INPUTS
+    tuned = wanted & (
+        unstable >= (budget.LIPSDP_WITH_FEW_INPUTS if has_few_inputs else budget.LIPSDP_NEURONS)
+    )
+    tuned &= bool(tuned.any() and question.layers)
+    if (rows := wanted if has_few_inputs else wanted & ~tuned).any():
+        found.bounds[rows], derivatives = question.measure(space.slopes(lo[rows], hi[rows]), int(rows.sum()))
+        excess = None if question.norm else found.bounds[rows] / targets
+        found.doubts[rows] = found.gains[rows] = neuron_scores(question, derivatives, excess)
+    if has_few_inputs and tuned.any():
+        # It gains about a factor of ten, which must close the cell, or matter beside what is known.
+        bounds = found.bounds[:, 0]
+        tuned &= (bounds > targets) & ((bounds < 10 * targets) | (bounds > known / 10))
+    if tuned.any() and question.layers:
+        bounds, *by_layer = tuned_bounds(question.layers, space.slopes(lo[tuned], hi[tuned]))
+        rows = tuned.clone()
+        rows[tuned] = better = (bounds < found.bounds[tuned])[:, 0] | (not has_few_inputs)
+        found.bounds[rows] = bounds[better]
+        for matrix, parts in zip((found.multipliers, found.doubts, found.gains), by_layer, strict=True):
+            matrix[rows, space.inputs.stop :] = torch.cat(parts, 1)[better].nan_to_num(0.0)
+    return found
+
+
+def _work(question: JacobianSize, found: _Bounded, backward: Tensor) -> float:
+    """About how many multiplications these cells took, with the other costs in the same unit."""
+    space, cells, layers = question.space, len(found.bounds), len(question.space.layers)
+    rows = cells * (4 + 4 * question.derivative.program.sizes[0])
+    rows += int(found.unstable.clamp(max=budget.DERIVATIVE_SYMBOLS * layers).sum()) // 2
+    rows += int(found.multipliers.any(1).sum()) * 4 * sweeps(layers) * budget.LIPSDP_RANK
+    rows += int(found.unstable[backward].sum())
+    if space.follows_values:
+        rows += (
+            cells * len(space.free) + int(found.unstable.clamp(max=budget.VALUE_SYMBOLS * layers).sum()) // 2
+        )
+    each_row = max(sum(question.program.works) / 2 - 60 * len(space.lo), 40 * len(space.lo))
+    return rows * each_row + 1e5 * cells + 1e7 * (2 + layers)
