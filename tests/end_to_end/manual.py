@@ -16,8 +16,8 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
-DECIMAL = re.compile(r"\d+\.\d+")
-DRIFT = 0.15
+FIGURE = re.compile(r"\d+\.\d+|\d+(?=%)")
+DRIFT = 0.01
 """Training and searches end a little differently on another processor."""
 
 
@@ -34,17 +34,22 @@ class Command:
         for excerpt in re.split(r"(?m)^\.\.\.$", self.shown):
             found = re.search(pattern(excerpt), plain(out))
             assert found, f"The manual shows\n{excerpt}\nfor {said}"
-            for real, shown in zip(found.groups(), DECIMAL.findall(excerpt), strict=True):
-                assert float(real) == pytest.approx(float(shown), rel=DRIFT, abs=0.5), said
+            for real, shown in zip(found.groups(), FIGURE.findall(excerpt), strict=True):
+                assert is_close(real, shown), f"The manual shows {shown}, not {real}, for {said}"
+
+
+def is_close(real, shown):
+    last_digit = 10.0 ** -len(shown.partition(".")[2])
+    return float(real) == pytest.approx(float(shown), rel=DRIFT, abs=last_digit)
 
 
 def plain(text):
     """Without the wrapping, the rules and the bars, which follow the terminal's width and the digits."""
-    return " ".join(re.sub(r"\d+% [█░]+|─+", " ", text).split())
+    return " ".join(re.sub(r"[█░─]+", " ", text).split())
 
 
 def pattern(excerpt):
-    return f"({DECIMAL.pattern})".join(map(re.escape, DECIMAL.split(plain(excerpt))))
+    return f"({FIGURE.pattern})".join(map(re.escape, FIGURE.split(plain(excerpt))))
 
 
 def commands(script):

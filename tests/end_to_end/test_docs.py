@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lipcheck.cli import run
-from tests.end_to_end.manual import FENCE, PAGES, ROOT, TUTORIAL, Command, blocks, commands, follow
+from tests.end_to_end.manual import FENCE, FIGURE, PAGES, ROOT, TUTORIAL, Command, blocks, commands, follow
 
 FIRST_READ = {ROOT / "README.md", TUTORIAL}
 COMMANDS = ["estimate", "check", "verify", "certify", "normalize", "finetune", "implicit", "init"]
@@ -48,12 +48,26 @@ def test_the_examples_run(page, folder, capsys):
     follow(page, folder, lambda arguments: (run(arguments), *capsys.readouterr()), run_python)
 
 
-@pytest.mark.parametrize(("code", "out"), [(1, "at most 8.79"), (0, "at most 14.4"), (0, "at least 8.79")])
+@pytest.mark.parametrize(
+    ("code", "out"),
+    [
+        (1, "at most 8.79, 24%"),
+        (0, "at most 8.98, 24%"),
+        (0, "at least 8.79, 24%"),
+        (0, "at most 8.79, 27%"),
+    ],
+)
 def test_output_unlike_the_manuals_is_noticed(code, out):
-    command = Command(["estimate"], 0, "...\nat most 8.80\n...\n", None)
-    command.confirm(0, "It is at\nmost 8.79.", "")
+    command = Command(["estimate"], 0, "...\nat most 8.80, 24% ███\n...\n", None)
+    command.confirm(0, "It is at\nmost 8.79, 25% ████", "")
     with pytest.raises(AssertionError):
         command.confirm(code, out, "")
+
+
+def test_the_tutorials_prose_quotes_only_figures_that_are_checked():
+    shown = " ".join(body for language, _, body in blocks(TUTORIAL) if language == "console")
+    quoted = re.findall(r"\d+\.\d{3,}", FENCE.sub("", TUTORIAL.read_text()))
+    assert set(quoted) <= set(FIGURE.findall(shown))
 
 
 def test_the_manual_shows_every_command():
