@@ -25,6 +25,8 @@ from lipcheck.search.robustness.samples import Certifier
 SAMPLES = Path(__file__).parents[1] / "sample_models"
 BISECTIONS = 6
 PEER = "bound-propagation's CROWN"
+ALPHA_CROWN = {("mlp", 2, 0.25): 60, ("mlp", "inf", 0.05): 85, ("cnn", 2, 0.1): 39, ("cnn", "inf", 0.02): 10}
+"""How many of the first 100 sample digits auto_LiRPA's alpha-CROWN leaves uncertified."""
 
 
 class Crown:
@@ -100,6 +102,13 @@ def rows() -> Iterator[Row]:
     with np.load(SAMPLES / "digits.npz") as digits:
         x, y = torch.from_numpy(digits["x"]), torch.from_numpy(digits["y"])
     yield from _compared(SAMPLES / "mlp.onnx", x, y, 0.02)
+    for (name, norm, radius), theirs in ALPHA_CROWN.items():
+        result = lipcheck.certify(SAMPLES / f"{name}.onnx", data=(x[:100], y[:100]), radius=radius, norm=norm)
+        left, flipped = (
+            round(100 * (1 - each)) for each in (result.certified_accuracy, result.attacked_accuracy)
+        )
+        work = f"{name}, 100 samples, norm {norm}, {radius}: not certified"
+        yield Row(work, "alpha-CROWN", left, theirs, unit="samples", note=f"{flipped} are wrong or attacked")
     if folder := os.environ.get("LIPCHECK_CORPUS"):
         # The sample digits in MNIST's frame, labelled by the model itself.
         framed = nn.functional.pad(nn.functional.interpolate(x[:200], 20, mode="bilinear"), [4] * 4)

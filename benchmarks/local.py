@@ -1,4 +1,4 @@
-"""Bounds on a region, beside the second release. Each side runs in a process of its own.
+"""Bounds on a region, beside auto_LiRPA's and the second release's.
 
 LIPCHECK_CORPUS names a folder with the models, and LIPCHECK_DATA one with a photo, `cifar` in points.npz.
 """
@@ -10,9 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.gap import CONTROLLERS
-from benchmarks.harness import SECOND_RELEASE, Row, isolated, print_table, release
+from benchmarks.harness import ROOT, SECOND_RELEASE, Row, isolated, print_table, release
 
 MOST_GIGABYTES = 2
+AUTO_LIRPA = {0.01: 165.2, 0.03: 267.8, 0.1: 447.6}
+"""Its l-infinity bound on the sample MLP around the first digit, at the best of its settings."""
 
 
 def _bound(path: Path, lo: np.ndarray, hi: np.ndarray, options: dict[str, object]) -> float:
@@ -35,6 +37,19 @@ def _beside(work: str, tree: Path, speedup: float, *arguments: object) -> Iterat
 
 
 def rows() -> Iterator[Row]:
+    digit = np.load(ROOT / "sample_models/digits.npz")["x"][:1]
+    for radius, theirs in AUTO_LIRPA.items():
+        default, tight = (
+            _bound(
+                ROOT / "sample_models/mlp.onnx",
+                digit - radius,
+                digit + radius,
+                {"norm": "inf", "tight": each},
+            )
+            for each in (False, True)
+        )
+        work = f"Sample MLP, l-infinity, radius {radius}: bound of `--tight`"
+        yield Row(work, "auto_LiRPA", tight, theirs, at_most=1.003, unit="", note=f"{default:.4g} by default")
     if not (corpus := os.environ.get("LIPCHECK_CORPUS")):
         return
     file, *box, gap = CONTROLLERS["ACAS Xu, property 1"]

@@ -1,9 +1,12 @@
 """`--tight` on random ReLU networks, beside the eclipse-nn package and LipSDP-Neuron solved by cvxpy."""
 
+import csv
+import os
 import time
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
 import cvxpy
 import numpy as np
@@ -15,6 +18,7 @@ import lipcheck
 from benchmarks.harness import Row, print_table, timed
 from lipcheck.progress import listen
 
+PUBLISHED = ("acasxu_1_1.onnx", "mnistfc_256x2.onnx")
 SIZES = [(5, 20), (10, 40), (20, 100)]
 """Layers, and neurons in each hidden one."""
 INPUTS, OUTPUTS = 4, 1
@@ -106,6 +110,13 @@ def rows() -> Iterable[Row]:
             theirs, their_bound = timed(partial(lipsdp, weights))
             yield Row(f"Time of {work}", "LipSDP in cvxpy", seconds, theirs)
             yield Row(f"Bound of {work}", "LipSDP in cvxpy", bound, their_bound, at_most=1.005, unit="")
+    if folder := os.environ.get("LIPCHECK_CORPUS"):
+        with Path(folder, "INDEX.tsv").open() as index:
+            published = [row for row in csv.DictReader(index, delimiter="\t") if row["file"] in PUBLISHED]
+        for row in published:
+            found = lipcheck.estimate(Path(folder, row["file"]), tight=True).network
+            work, note = f"Bound of --tight on {row['file']}", f"product of norms {found.product:.3g}"
+            yield Row(work, "The best known", found.upper, float(row["best_known"]), unit="", note=note)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ class ReceptiveField:
     def _stop(self) -> Shape:
         return tuple(start + extent for start, extent in zip(self.start, self.extent, strict=True))
 
-    def widened(self, rows: Tensor, to: ReceptiveField) -> Tensor:
+    def padded(self, rows: Tensor, to: ReceptiveField) -> Tensor:
         if to == self:
             return rows
         ends = zip(self.start, to.start, self._stop, to._stop, strict=True)

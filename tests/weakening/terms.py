@@ -30,13 +30,17 @@ def _called(node):
     return name_of(node.func) if isinstance(node, ast.Call) else None
 
 
+def _is_not(node):
+    return isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
+
+
 def _is_term(node, parent):
     if isinstance(parent, ast.Assign | ast.AnnAssign) and node is parent.value:
         name = name_of(parent.target if isinstance(parent, ast.AnnAssign) else parent.targets[0])
         if isinstance(node, ast.Constant | ast.BinOp) and (CONSTANT.fullmatch(name) or name == "noise"):
             return name.lstrip("_").isupper() or isinstance(node, ast.Constant)
     if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
-        is_tested = getattr(parent, "test", None) is node or _called(parent) == "bool"
+        is_tested = getattr(parent, "test", None) is node or _called(parent) == "bool" or _is_not(parent)
         return not is_tested and (CONSTANT.fullmatch(name_of(node)) or VARIABLE.fullmatch(name_of(node)))
     if isinstance(node, ast.Constant) and isinstance(node.value, float):
         return 0 < node.value <= SMALL and isinstance(parent, ast.BinOp)

@@ -49,4 +49,4 @@ class Patches:
         g = operator.adjoint_of_patches(c, window, self._of(window)[0])
         if grown != window:
             g = torch.where(self._of(grown)[1], g.unflatten(2, (grown.shape[1], -1)), 0.0).flatten(2)
-        return grown.widened(g, self.windows[source]) if source in self.windows else self._whole(g, grown)
+        return grown.padded(g, self.windows[source]) if source in self.windows else self._whole(g, grown)

@@ -119,8 +119,8 @@ class Program:
 
     def with_rules(self, rules: Mapping[int, Rule]) -> Program:
         """It shares everything else, and what has been worked out about it."""
-        self.error, self.spans, self.released  # noqa: B018
         changed = copy.copy(self)
+        vars(changed).update({name: getattr(self, name) for name in ("error", "spans", "released")})
         changed.neurons = self.neurons | {
             i: ElementwiseStep(rule, self.neurons[i].source) for i, rule in rules.items()
         }

@@ -44,10 +44,6 @@ class Zonotope:
     def magnitude(self) -> Tensor:
         return self.centre.abs() + self.reach
 
-    def of_groups(self, chosen: Tensor) -> Zonotope:
-        generators = self.generators.expand(len(self.centre), -1, -1)
-        return Zonotope(self.centre[chosen], self.slack[chosen], generators[chosen], self.radii[chosen])
-
     def times(self, factors: Tensor) -> Zonotope:
         """Each group's, with a matrix (entries, sums). The slack must allow for the rounding of sums."""
         slack = self.slack @ factors.abs() + FLOOR * (1 + self.radii.sum(2, keepdim=True))

@@ -10,6 +10,7 @@ from torch import Tensor
 from lipcheck import budget
 from lipcheck.proof.engine.tensors import Interval
 from lipcheck.proof.engine.tree import Cells
+from lipcheck.proof.engine.zonotopes import Zonotope
 from lipcheck.proof.questions.cells import CellRanges, SplitSpace
 from lipcheck.proof.questions.cuts import is_refuted, narrowed
 from lipcheck.proof.questions.jacobian import JacobianSize
@@ -40,8 +41,7 @@ def assess(
         cells.values
         and (rows := is_open & (cuts(space, limits.lo, limits.hi).any(1) | bool(space.ball))).any()
     ):
-        values = [z.of_groups(rows) for z in cells.values]
-        some = CellRanges(cells.lo[rows], cells.hi[rows], cells.is_cut[rows], cells.is_empty[rows], values)
+        some = _some(cells, rows)
         points[rows], multipliers = deepest_points(space, some, (limits.lo[rows], limits.hi[rows]))
         is_empty[rows] = refuted = is_refuted(space, some, multipliers)
         refutations[rows] = multipliers.where(refuted[:, None], 0.0)
@@ -53,6 +53,14 @@ def assess(
     work = _work(question, found, backward[:, 0])
     matrices["backward"], parents = backward.double(), found.unstable[:, None].double()
     return Assessment(bounds, *split, matrices, work, found.unstable, parents), points
+
+
+def _some(cells: CellRanges, rows: Tensor) -> CellRanges:
+    values = [
+        Zonotope(z.centre[rows], z.slack[rows], z.generators.expand(len(rows), -1, -1)[rows], z.radii[rows])
+        for z in cells.values
+    ]
+    return CellRanges(cells.lo[rows], cells.hi[rows], cells.is_cut[rows], cells.is_empty[rows], values)
 
 
 def _is_unstable(space: SplitSpace, lo: Tensor, hi: Tensor) -> Tensor:

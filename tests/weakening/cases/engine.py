@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from lipcheck import ops
 from lipcheck.graph.choices import NO_CHOICES
 from lipcheck.ops import activations
 from lipcheck.ops.activations import RELU
@@ -68,6 +69,12 @@ def intervals(_):
     found = _through(lambda b, x: b.add(chain(b, x, RELU, [ROW]), const(0.3)), _cube([0.1, 0.2], [0.5, 0.9]))
     ends = rational([[0.1, 0.2], [0.5, 0.9]]) @ rational(ROW) + rational(0.3)
     yield holds(found.ranges[found.program.output], *ends)
+
+
+def a_constant_that_is_computed(_):
+    op = ops.BatchNorm(None, None, const([0.1]), const([4.0]), 0.0)
+    found = _through(lambda b, x: b.apply(op, x), _cube([0.0], [0.0]))
+    yield holds(found.ranges[1], -rational(0.1) / 2)
 
 
 def _bent(b, x):

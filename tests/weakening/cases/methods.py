@@ -1,20 +1,23 @@
 """Whole networks. Every method must be at least the constant, and those that are named must attain it."""
 
+from decimal import Decimal
 from fractions import Fraction
 
 import torch
 
 from lipcheck import ops
+from lipcheck.graph.choices import NO_CHOICES, Choices
 from lipcheck.ops import Taps, Window, activations
 from lipcheck.ops.activations import RELU
 from lipcheck.proof.paths import L1, L2, LINF
 from lipcheck.proof.questions.absolute import absolute_jacobian
-from lipcheck.proof.questions.bounds import Splits
+from lipcheck.proof.questions.bounds import Splits, tree_bound
+from lipcheck.proof.ranges import value_ranges
 from lipcheck.proof.replay import gains_in, replay
 from tests.graphs import const, graph_of
 from tests.weakening.answers import proved, tensor
 from tests.weakening.build import TURN, box, by_method, chain, layers_of, line, problem_of, relu, turning
-from tests.weakening.exact import CLOSE, LOOSE, above, norm, rational, sqrt
+from tests.weakening.exact import CLOSE, LOOSE, above, holds, norm, rational, sqrt
 
 L2_METHODS = ("product", "fused product", "weighted product", "ellipsoid", "tuned ellipsoid")
 POSITIVE = [[0.1, 0.7], [0.3, 0.9]]
@@ -55,8 +58,23 @@ def positive_weights(ask):
 
 def each_slope(ask):
     graph = graph_of(lambda b, x: chain(b, x, POSITIVE, RELU, POSITIVE), (2,))
-    table = replay(problem_of(graph), ask(), entry_gains=True).entry_gains
-    yield above(proved(table), rational(POSITIVE) @ rational(POSITIVE))
+    for choices in (ask(), ask({Splits: {"omitted": torch.tensor(1)}})):
+        table = replay(problem_of(graph), choices, entry_gains=True).entry_gains
+        yield above(proved(table), rational(POSITIVE) @ rational(POSITIVE))
+
+
+def what_branching_is_told(_):
+    """A search stops at a limit that this meets."""
+    told, problem = [], problem_of(graph_of(relu, (1,)))
+    choices = Choices(lambda path, question: told.append(question.known) or {})
+    tree_bound(problem, value_ranges(problem, NO_CHOICES), Decimal("0.3"), choices)
+    yield above(told, Fraction(3, 10))
+
+
+def ranges_that_intervals_overstate(ask):
+    graph = graph_of(lambda b, x: b.sub(b.mul(x, const(3.0)), x), (1,))
+    ranges = value_ranges(problem_of(graph, box([-0.3], [0.3])), ask())
+    yield holds(ranges.boxes[graph.outputs[0]], -0.6, 0.6)
 
 
 def each_slope_by_absolute_values(ask):
@@ -122,6 +140,17 @@ def the_length_of_two_inputs(ask):
 
     for order, truth in ((L2, 1), (L1, 1), (LINF, sqrt(2))):
         yield from _each(problem_of(graph_of(build, (1,), (1,)), norm=order), ask(), truth)
+
+
+def two_readers_with_a_scalar_rule(ask):
+    """The length of (0.3 x, 0.3 x)."""
+
+    def build(b, x):
+        halves = [chain(b, x, [[0.3]]) for _ in range(2)]
+        return chain(b, b.activation(activations.power(0.5), b.add(*(b.mul(y, y) for y in halves))), [[0.7]])
+
+    graph = graph_of(build, (1,))
+    yield from _each(problem_of(graph), ask(), rational([0.3, 0.7]).prod() * sqrt(2), "ellipsoid")
 
 
 def weighted_paths(ask):
