@@ -67,50 +67,42 @@ class Propagation:
 
     def _forward(self, groups: int) -> Zonotopes | None:
         program, allowed = self.program, self.allowed
-        inputs, room = (
-            0 if self.regions.are_points else program.sizes[0],
-            budget.FORM_ENTRIES // max(program.sizes),
-        )
+        inputs = 0 if self.regions.are_points else program.sizes[0]
+        room = budget.FORM_ENTRIES // max(program.sizes)
         if allowed.symbols is not None:
             return Zonotopes(self.regions, self.error, groups, each_step=allowed.symbols, most=program.width)
         if allowed.ellipsoids and inputs <= room:
             return Ellipsoids(self.regions, self.error, groups)
         most = int(min(room // 4, allowed.zonotopes // (1 + sum(program.works))))
-        return (
-            Zonotopes(self.regions, self.error, groups, each_step=most, most=most) if most > inputs else None
-        )
+        if most <= inputs:
+            return None
+        return Zonotopes(self.regions, self.error, groups, each_step=most, most=most)
 
     def advance(self, last: int | None = None) -> Propagation:
         """Through that variable, or to the end."""
         for variable in range(self.done + 1, len(self.program.steps) if last is None else last + 1):
             step, self.done = self.program.steps[variable], variable
-            self._afford(variable, 0)
-            try:
-                if isinstance(step, AffineStep):
-                    self._affine(variable, step)
-                elif step:
-                    self._elementwise(variable, step)
-                else:
-                    raise NoBound("unsupported", "it is opaque")
-            except NoBound:
+            self._afford_step(variable)
+            if isinstance(step, AffineStep):
+                self._affine(variable, step)
+            elif step:
+                self._elementwise(variable, step)
+            else:
                 far = self.regions.centre.new_full(
                     (len(self.is_empty), self.program.sizes[variable]), math.inf
                 )
-                self.ranges[variable] = (
-                    step.rule.values(*self.ranges[step.source])
-                    if isinstance(step, ElementwiseStep)
-                    else (-far, far)
-                )
+                self.ranges[variable] = -far, far
                 self.end_at(variable)
             self._slip(variable)
-            for finished in self.program.released[variable]:
-                # A cell's neurons are read again, to see what the limits on some say of the others.
-                is_kept = self.program.output in (variable, finished) or (
-                    self.limits and finished in self.ranges
-                )
-                if self.forward and not is_kept:
-                    self.forward.forms.pop(finished, None)
+            self._release(variable)
         return self
+
+    def _release(self, variable: int) -> None:
+        """The output stays, with its sources. So do a cell's neurons, whose limits bear on the others."""
+        for finished in self.program.released[variable]:
+            is_neuron = self.limits and finished in self.ranges
+            if self.forward and not is_neuron and self.program.output not in (variable, finished):
+                self.forward.forms.pop(finished, None)
 
     def confine(self, variable: int, lo: Tensor, hi: Tensor) -> None:
         """Take in another box that is known to hold the variable."""
@@ -120,10 +112,8 @@ class Propagation:
     def learn(self, variable: int, lo: Tensor, hi: Tensor) -> None:
         """As `confine`, and where nothing else is known of the variable, go on from that box."""
         self.advance(variable).confine(variable, lo, hi)
-        sources = sources_of(self.program.steps[variable])
-        is_lost = variable in self.relaxation.ends or not all(
-            magnitude(*self.ranges[i]).isfinite().all() for i in sources
-        )
+        sizes = (magnitude(*self.ranges[source]) for source in sources_of(self.program.steps[variable]))
+        is_lost = variable in self.relaxation.ends or not all(size.isfinite().all() for size in sizes)
         if is_lost and variable == self.done:
             self.end_at(variable)
 
@@ -160,12 +150,8 @@ class Propagation:
         wanted = wanted if self.allowed.only is None else wanted & self.allowed.only
         work, index = self.program.row_cost(variable, patches=True)[0], places(wanted)
         overhead = budget.STEP_WORK * variable / len(wanted)
-        index = index[
-            :,
-            : int(
-                min(index.shape[1], max(0, (self.allowed.backward - self.backward_work - overhead) / work))
-            ),
-        ]
+        affordable = max(0, self.allowed.backward - self.backward_work - overhead) / work
+        index = index[:, : int(min(index.shape[1], affordable))]
         if not index.shape[1]:
             return
         self.backward_work += work * index.shape[1] + overhead
@@ -181,18 +167,16 @@ class Propagation:
         hi = -nothing.scatter(1, index, found.where(~from_below, -math.inf))
         self.confine(variable, lo, hi)
 
-    def _afford(self, variable: int, fresh: int) -> None:
-        """Ellipsoids need a symbol for every neuron that varies, so they end where the work does."""
+    def _afford_step(self, variable: int) -> None:
         if isinstance(forward := self.forward, Ellipsoids):
-            share, (few, many) = forward.groups / len(self.is_empty), sorted((fresh, forward.symbols))
-            self.forward_work += (
-                few**2 * (many + 3 * few) if fresh else 2 * many * self.program.works[variable] * share
-            )
-            entries = (forward.symbols + fresh) * self.program.sizes[variable]
-            if self.forward_work > self.allowed.ellipsoids or entries > budget.FORM_ENTRIES * (
-                2 if fresh else 1
-            ):
-                self.forward = None
+            work = 2 * forward.symbols * self.program.works[variable] * forward.groups / len(self.is_empty)
+            self._afford(work, forward.symbols * self.program.sizes[variable])
+
+    def _afford(self, work: float, entries: float) -> None:
+        """Ellipsoids need a symbol for every neuron that varies, so they end where the work does."""
+        self.forward_work += work
+        if self.forward_work > self.allowed.ellipsoids or entries > budget.FORM_ENTRIES:
+            self.forward = None
 
     def _affine(self, variable: int, step: AffineStep) -> None:
         """T [m - r, m + r] + b lies within |T| r of T m + b."""
@@ -211,7 +195,6 @@ class Propagation:
         self.ranges[variable] = lo, hi.clamp(max=self.program.ceilings.get(variable, math.inf))
 
     def _elementwise(self, variable: int, step: ElementwiseStep) -> None:
-        """Raises NoBound."""
         rule, source = step.rule, step.source
         self.narrow(source, rule)
         if self.limits:
@@ -220,14 +203,22 @@ class Propagation:
             lo = lo.fmax(least).minimum(hi)
             self.ranges[source] = lo, hi.fmin(most).maximum(lo)
         box = self.ranges[source]
-        if self.allowed.symbols is None:
-            rule.slopes(*box)
+        try:
+            if self.allowed.symbols is None:
+                self.ranges[variable] = rule.values(*box)
+                rule.slopes(*box)
+            self._carry_forward(variable, step, box)
+        except NoBound:  # A pole or the end of a domain is within the range.
             self.ranges[variable] = rule.values(*box)
+            self.end_at(variable)
+
+    def _carry_forward(self, variable: int, step: ElementwiseStep, box: Interval) -> None:
         if isinstance(self.forward, Ellipsoids):
             if self.program.roundoff:
-                self.forward.keep_signs(source, *box)
-            self._afford(variable, max(1, int(rule.varies(*box).sum(1).max())))
-        if self.forward and (ellipse := self.forward.elementwise(variable, source, rule, *box)):
+                self.forward.keep_signs(step.source, *box)
+            few, many = sorted((int(step.rule.varies(*box).sum(1).max()), self.forward.symbols))
+            self._afford(few**2 * (many + 3 * few), (few + many) * self.program.sizes[variable] / 2)
+        if self.forward and (ellipse := self.forward.elementwise(variable, step.source, step.rule, *box)):
             self.relaxation.ellipses[variable] = ellipse
 
     def _slip(self, variable: int) -> None:

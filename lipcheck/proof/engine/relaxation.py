@@ -131,9 +131,8 @@ class Relaxation:
     def lower(self, objective: Objective, slopes: Slopes | None = None) -> Tensor:
         """(regions, rows). Never NaN."""
         is_single = objective.index is not None and objective.index.shape[2] == 1 and slopes is None
-        at_centre, c, index = self._line(
-            objective, slopes, self.program.windows(objective.variable) if is_single else {}
-        )
+        windows = self.program.windows(objective.variable) if is_single else {}
+        at_centre, c, index = self._line(objective, slopes, windows)
         return (at_centre - self.regions.rise(-c, index)).nan_to_num(-math.inf, -math.inf, -math.inf)
 
     def line(self, objective: Objective) -> tuple[Tensor, Tensor]:
@@ -144,10 +143,8 @@ class Relaxation:
         self, objective: Objective, slopes: Slopes | None, windows: Mapping[int, ReceptiveField]
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         self._allow_for_rounding(objective.variable)
-        patches, bound = (
-            Patches(windows, objective.index),
-            self.regions.centre.new_zeros(len(self.regions.centre), objective.weights.shape[1]),
-        )
+        patches = Patches(windows, objective.index)
+        bound = self.regions.centre.new_zeros(len(self.regions.centre), objective.weights.shape[1])
         if windows:
             pending = {objective.variable: patches.first(objective.variable, objective.weights)}
         else:
@@ -171,11 +168,9 @@ class Relaxation:
             bound = bound + offset
             for source, g in pulled:
                 pending[source] = pending[source] + g if source in pending else g
-        c, index = (
-            (pending[0], patches.index(0))
-            if pending
-            else (bound.new_zeros(1, bound.shape[1], self.program.sizes[0]), None)
-        )
+        if not pending:
+            return bound - TINY, bound.new_zeros(1, bound.shape[1], self.program.sizes[0]), None
+        c, index = pending[0], patches.index(0)
         return bound + dot(c, self.regions.centre, index) - self._lost(0, c, index) - TINY, c, index
 
     def _lost(self, variable: int, c: Tensor, index: Tensor | None) -> Tensor:
@@ -196,7 +191,7 @@ class Relaxation:
         for variable in (*self.program.behind(last), last):
             if variable in self._allowances:
                 continue
-            step, doubt = self.program.steps[variable], None
+            step, doubt = self.program.steps[variable], self.regions.centre.new_zeros(1)
             sources = [] if variable in self.ends else [self._size(source) for source in sources_of(step)]
             if variable in self.ends:
                 sizes = self._size(variable)
@@ -205,14 +200,12 @@ class Relaxation:
                 for (operator, _), size in zip(step.terms, sources, strict=True):
                     sizes = sizes + operator.abs.apply(size + TINY)
                 if step.bias:
-                    sizes, doubt = sizes + step.bias[0].abs() + step.bias[1], step.bias[1]
+                    sizes, doubt = sizes + step.bias[0].abs() + step.bias[1], 2 * length(step.bias[1])
             else:
                 sizes = self.envelope(variable).size
             if variable not in self.ranges:
                 self._sizes[variable] = sizes
-            self._allowances[variable] = self._allowance(sizes, sources) + (
-                0 if doubt is None else 2 * length(doubt)
-            )
+            self._allowances[variable] = self._allowance(sizes, sources) + doubt
 
     def _opening(self, objective: Objective, bound: Tensor) -> tuple[int, Tensor, Tensor]:
         """Looks rows up in a stored matrix, so that a row never has an entry for each of many classes."""

@@ -48,25 +48,17 @@ class SplitSpace:
         box, ball, one = problem.box, problem.region.ball, torch.ones(1, dtype=torch.float64)
         self.free = (box.lo < box.hi).nonzero()[:, 0]
         lo, hi = (torch.cat([one, end[self.free]]).to(program.device) for end in (box.lo, box.hi))
-        self.ball = (
-            Ball(torch.cat([one, ball.centre[self.free]]).to(lo), ball.radius, ball.norm)
-            if ball and ball.norm is not LINF
-            else None
-        )
-        hidden = (
-            {i for neuron in program.neurons for i in program.behind(neuron)}
-            if len(lo) <= 1 + _MOST_PROJECTIVE_INPUTS
-            else set()
-        )
-        has_biases = any(isinstance(step := program.steps[i], AffineStep) and step.bias for i in hidden)
+        self.ball = None
+        if ball and ball.norm is not LINF:
+            self.ball = Ball(torch.cat([one, ball.centre[self.free]]).to(lo), ball.radius, ball.norm)
+        is_homogeneous = all(isinstance(step.rule, Hinge | Relu) for step in program.neurons.values())
+        can_project = is_homogeneous and len(self.free) <= _MOST_PROJECTIVE_INPUTS
+        has_biases = can_project and _has_hidden_biases(program)
         holds_origin = bool(((lo <= 0) & (hi >= 0))[1:].all()) and not (
             self.ball and self.ball.centre[1:].norm(self.ball.norm.order) > self.ball.radius
         )
-        self.is_projective = (
-            len(self.free) <= _MOST_PROJECTIVE_INPUTS
-            and all(isinstance(step.rule, Hinge | Relu) for step in program.neurons.values())
-            and (not (hi - lo).isfinite().all() or (holds_origin and not has_biases))
-        )
+        is_bounded = (hi - lo).isfinite().all()
+        self.is_projective = can_project and (not is_bounded or (holds_origin and not has_biases))
         if self.is_projective:
             self.ball, lo, hi = None, lo.sign().clamp(max=0), hi.sign().clamp(min=0)
             hi[0] = float(has_biases)
@@ -133,6 +125,11 @@ class SplitSpace:
         return CellRanges(
             lo, hi, is_cut, is_empty | found.is_empty, [found.forward.forms[i] for i in (0, *sources)]
         )
+
+
+def _has_hidden_biases(program: Program) -> bool:
+    hidden = (program.steps[i] for neuron in program.neurons for i in program.behind(neuron))
+    return any(isinstance(step, AffineStep) and step.bias for step in hidden)
 
 
 def _with_factor(original: Program, *, on_biases: bool) -> Program:

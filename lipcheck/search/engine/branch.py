@@ -5,8 +5,8 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from lipcheck.proof.engine.multipliers import SparseRows
 from lipcheck.proof.engine.tree import Cells, Question, Tree
 from lipcheck.ranks import exchange, rank, rank_count
 from lipcheck.search.engine.frontier import Frontier, Leaves
+
+Columns = TypeVar("Columns", Leaves, SparseRows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +36,7 @@ class Assessment:
     """What the work on a cell's parts depends on."""
     start: Tensor | None = None
     """Where the search for its parts' multipliers begins."""
-    finding: Any = field(default=None)
+    finding: Any = None
     """For `Goal.learn`, on every rank."""
 
 
@@ -101,11 +103,16 @@ class _Batch:
     finding: Any
 
 
+def _on(device: torch.device, rows: Columns) -> Columns:
+    """What another rank sent is on that rank's device."""
+    return type(rows)(*(column.to(device) for column in vars(rows).values()))
+
+
 class _Growth:
     def __init__(self, goal: Goal) -> None:
         self.goal, self.roots, self.size = goal, len(goal.question.roots[0]), goal.question.batch
         self.allowed = deadline.remaining()
-        self.work = self.spent = 0.0
+        self.work = self.spent = self.time_used = 0.0
         self.wants_to_stop = False
 
     @contextmanager
@@ -151,13 +158,10 @@ class _Growth:
         batches = [done[k % rank_count()][k // rank_count()] for k in range(len(shares))]
         self.goal.learn([batch.finding for batch in batches])
         self.work, self.time_used = self.work + sum(batch.work for batch in batches), max(clocks)
-        pieces = [
-            (name, SparseRows(*(t.to(cells.device) for t in vars(each).values())))
-            for b in batches
-            for name, each in b.multipliers
-        ]
-        leaves = [Leaves(*(t.to(cells.device) for t in vars(batch.leaves).values())) for batch in batches]
-        return Leaves.joined(leaves), tuple(pieces)
+        pieces = tuple(
+            (name, _on(cells.device, rows)) for batch in batches for name, rows in batch.multipliers
+        )
+        return Leaves.joined([_on(cells.device, batch.leaves) for batch in batches]), pieces
 
     @torch.no_grad()
     def _batch(self, tree: Tree, cells: Tensor, parents: Leaves | None) -> _Batch:
