@@ -21,9 +21,10 @@ from lipcheck.report import Gains, Layer, Network
 from lipcheck.rounding import float_above, log10_above, times
 from lipcheck.search.effort import Effort
 from lipcheck.search.lower.gains import gain_table
+from lipcheck.search.migration import replay_version_1
 from lipcheck.search.pilot import Pilot
 from lipcheck.search.proposer import Proposer, led
-from lipcheck.search.searches import proposer_for, replaying
+from lipcheck.search.searches import proposer_for
 from lipcheck.search.witness import Witness
 
 _CLAIM_ROOM = 1e-9
@@ -72,9 +73,12 @@ def analyse(
     """Given a certificate, this replays it and searches for nothing. `data` holds flat starting points."""
     graph, norm = problem.graph, problem.norm
     proposer = proposer_for(effort) if certificate else Pilot(problem, effort, data)
-    choices = replaying(certificate, effort) if certificate else proposer.choices
+    choices = certificate.choices(effort.device) if certificate else proposer.choices
     observer = proposer if effort.observe and not certificate else None
-    proof = replay(problem, choices, entry_gains=effort.gains)
+    if certificate and certificate.version == 1:
+        proof = replay_version_1(problem, certificate, effort)
+    else:
+        proof = replay(problem, choices, entry_gains=effort.gains)
     proposer.upper = float_above(proof.upper.bound) if proof.upper else math.inf
     if effort.tight or effort.refine or data is not None:
         proposer.search_longer(0.4 if effort.gains else 0.8)

@@ -1,6 +1,7 @@
 """Completes a certificate of version 1, whose slopes were stored by their place in a batch.
 
-Those have no counterpart, so they are searched for again. So are more splits, if its tree falls just short.
+Those have no counterpart, so they are searched for again. So are more splits, if its tree falls just short,
+and the numbers that were fitted to the ranges of its day, if they no longer fit.
 """
 
 from __future__ import annotations
@@ -13,24 +14,42 @@ from lipcheck.graph import Answer, NoBound, Unproved
 from lipcheck.proof.certificate import Certificate
 from lipcheck.proof.engine.slopes import Tuning
 from lipcheck.proof.engine.tree import Tree, replay_tree
+from lipcheck.proof.problem import Problem
 from lipcheck.proof.questions.bounds import Splits
 from lipcheck.proof.questions.rows import RowSplits
+from lipcheck.proof.replay import Proof, replay
 from lipcheck.search.effort import Effort
 from lipcheck.search.engine.frontier import Frontier
 from lipcheck.search.proposer import Proposer
 from lipcheck.search.questions.jacobian import SteepestSlope
 
 
-class Migration(Proposer):
-    def __init__(self, certificate: Certificate, effort: Effort) -> None:
-        was_tight = any(path.endswith("/work") for path in certificate.answers)
-        claim = certificate.upper
-        super().__init__(replace(effort, tight=was_tight, gap=None, limit=claim, claim=claim))
-        self.stored = certificate.choices().source
+def replay_version_1(problem: Problem, certificate: Certificate, effort: Effort) -> Proof:
+    proof = replay(problem, _Migration(certificate, effort).choices, entry_gains=effort.gains)
+    has_ranges = any(box.is_finite for box in problem.region.boxes.values())
+    if (
+        not proof.upper
+        or proof.upper.bound <= certificate.upper
+        or not has_ranges
+        or "tree" in certificate.answers
+    ):
+        return proof
+    again = replay(problem, _Migration(certificate, effort, refits=True).choices, entry_gains=effort.gains)
+    return again if again.upper and again.upper.bound < proof.upper.bound else proof
+
+
+class _Migration(Proposer):
+    def __init__(self, certificate: Certificate, effort: Effort, *, refits: bool = False) -> None:
+        was_tight = any(path.endswith("/work") or "tuned/" in path for path in certificate.answers)
+        super().__init__(replace(effort, tight=was_tight, gap=None, limit=None, claim=certificate.upper))
+        self.stored, self.refits = certificate.choices().source, refits
         self.rests_on_a_tree = "tree" in certificate.answers
 
     def __call__(self, path: str, question: object) -> Answer:
-        if isinstance(question, Tuning) or (isinstance(question, RowSplits) and not self.rests_on_a_tree):
+        is_missing = isinstance(question, Tuning) or (
+            isinstance(question, RowSplits) and not self.rests_on_a_tree
+        )
+        if is_missing or (self.refits and not path.startswith(("layers/", "gains"))):
             return super().__call__(path, question)
         stored = self.stored(path, question)
         if isinstance(question, Splits) and path == "tree" and stored:
@@ -42,6 +61,7 @@ class Migration(Proposer):
         question = asked.question()
         if replay_tree(question, stored).item() <= (self.effort.claim or 0.0):
             return stored
+        self.effort = replace(self.effort, limit=self.effort.claim)
         return _Completion(asked, self).tree(Tree.read(question, stored)) or stored
 
 

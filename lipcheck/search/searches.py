@@ -1,12 +1,9 @@
 """Gathers every search, each of which registers the type of question that it answers."""
 
-from lipcheck.graph import Choices
-from lipcheck.proof.certificate import Certificate
 from lipcheck.search import equilibrium, norms, pilot
 from lipcheck.search.effort import Effort
 from lipcheck.search.ellipsoid import attempts
 from lipcheck.search.engine import tune
-from lipcheck.search.migration import Migration
 from lipcheck.search.proposer import Proposer
 from lipcheck.search.questions import jacobian, rows
 
@@ -17,7 +14,6 @@ __all__ = [
     "norms",
     "pilot",
     "proposer_for",
-    "replaying",
     "rows",
     "tune",
 ]
@@ -25,11 +21,3 @@ __all__ = [
 
 def proposer_for(effort: Effort) -> Proposer:
     return Proposer(effort)
-
-
-def replaying(certificate: Certificate, effort: Effort) -> Choices:
-    return (
-        Migration(certificate, effort).choices
-        if certificate.version == 1
-        else certificate.choices(effort.device)
-    )

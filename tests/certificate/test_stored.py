@@ -59,5 +59,15 @@ def test_stored_slopes_are_found_again(samples):
 
 
 def test_a_stored_certificate_proves_no_larger_region(samples):
-    options = {"certificate": STORED / "tuned_ranges.npz", "norm": "inf", "input_range": (0, 1)}
-    assert not lipcheck.verify(STORED / "wide.pt", **options).passed
+    options = {"certificate": STORED / "slopes.npz", "norm": "inf", "input_range": (-9, 9)}
+    assert not lipcheck.verify(samples / "mlp.onnx", **options).passed
+
+
+def test_multipliers_that_no_longer_fit_their_ranges_are_found_again(tmp_path):
+    options = {"input_range": (0, 0.1), "certificate": tmp_path / "proof.npz"}
+    assert lipcheck.estimate(STORED / "wide.pt", **options).network.method == "ellipsoid"
+    with np.load(options["certificate"]) as stored:
+        unfit = {name: array - 1 if "log_multipliers" in name else array for name, array in stored.items()}
+    for version in (1, 2):
+        np.savez(options["certificate"], **unfit | {"version": np.int64(version)})
+        assert lipcheck.verify(STORED / "wide.pt", **options).passed == (version == 1)

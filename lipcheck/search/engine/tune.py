@@ -37,6 +37,7 @@ def _slopes(question: Tuning, proposer: Proposer, path: str) -> Answer:
         steps = tight and min(budget.TUNING_STEPS, int(budget.TUNING_WORK // (4 * program.backward_work + 1)))
     if steps < budget.FEWEST_TUNING_STEPS or not relaxation.envelopes(objective.variable):
         return earlier
+    steps *= 1 if proposer.effort.claim is None else 2  # To pass the search that made the claim.
     found = [SparseRows.read(earlier, SLOPES, row_width(program), program.device)]
     for rows in relaxation.batches(objective):
         if not deadline.has_passed():

@@ -19,8 +19,10 @@ from lipcheck.search.proposer import Proposer, propose
 
 @propose.register
 def _row_splits(asked: RowSplits, proposer: Proposer, path: str) -> Answer:
-    question = asked.question
-    if asked.spare_work <= 0 or not (frontier := branch(_Shortest(asked, proposer.effort.claim))):
+    question, claim = asked.question, proposer.effort.claim
+    # A claim that is far off was made for another problem.
+    is_wanted = asked.spare_work > 0 if claim is None else claim < question.known.max() < 2 * claim
+    if not is_wanted or not (frontier := branch(_Shortest(asked, claim))):
         return {}
     return agreed(frontier.answer(len(question.known), frontier.upper))
 
