@@ -35,6 +35,8 @@ FORM_ENTRIES = 2**24
 """The generators of one variable in one region."""
 CELL_ENTRIES, MOST_CELLS, MOST_BATCHES = 2**22, 512, 16
 """For a batch of cells, and the batches of a round."""
+TRACED_ENTRIES, TINY_CONVOLUTION = 2**20, 2**14
+"""A matrix of this size is quicker than tracing an operator, and than convolving one row at a time."""
 TREE_BYTES = 2**30
 MOST_ENTRIES_TRACKED = 20_000_000
 """Past this size of a tensor, an l2 bound keeps one number for it, not one for each entry."""

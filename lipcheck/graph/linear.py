@@ -189,10 +189,10 @@ class Traced(_Shaped):
     def abs(self) -> LinearOperator:
         return replace(self, run=self.run_abs)
 
-    def stored_if_small(self, device: str) -> LinearOperator:
-        """Tracing costs more than a small matrix."""
+    def stored(self, device: str, most: float) -> LinearOperator:
+        """As a matrix, if that has at most so many entries."""
         columns, rows = map(math.prod, self.shapes)
-        if columns * max(columns, rows) > 4 * budget.BATCH_ENTRIES:
+        if columns * max(columns, rows) > most:
             return self
         units = torch.eye(columns, dtype=torch.float64, device=device)
         return DenseMatrix(self.apply(units).T.contiguous(), self.abs.apply(units).T)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from lipcheck import budget
 from lipcheck.graph import Shape
 from lipcheck.graph.box import Box
 from lipcheck.graph.linear import LinearOperator, Traced
@@ -56,7 +57,7 @@ class Linear(Op):
 
     def operators(self, site: Site, device: str) -> Sequence[LinearOperator]:
         """The matrix of each input. Tracing serves every operator, and an override is only quicker."""
-        return [each.stored_if_small(device) for each in self.traced(site)]
+        return [each.stored(device, budget.TRACED_ENTRIES) for each in self.traced(site)]
 
     def traced(self, site: Site) -> list[Traced]:
         def alone(fn: Callable[..., Tensor], place: int, x: Tensor) -> Tensor:

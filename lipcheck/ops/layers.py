@@ -10,6 +10,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from lipcheck import budget
 from lipcheck.graph import Const, ConvGeometry, Shape
 from lipcheck.graph.box import EVERYTHING, Box, around
 from lipcheck.graph.linear import Convolution, DenseMatrix, LinearOperator
@@ -182,6 +183,8 @@ class Conv(Weighted):
 
     def operators(self, site: Site, device: str) -> Sequence[LinearOperator]:
         geometry, (traced,) = self.geometry, self.traced(site)
+        if (tiny := traced.stored(device, budget.TINY_CONVOLUTION)) is not traced:
+            return [tiny]
         is_even = all(before == after >= 0 for before, after in geometry.padding)
         if geometry.transposed or geometry.padding_mode != "zeros" or not is_even:
             return [traced]

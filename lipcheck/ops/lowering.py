@@ -35,7 +35,7 @@ class Lowering:
     """The engine provides the first four, which raise NoBound. The rest are identities in real arithmetic."""
 
     def __init__(self) -> None:
-        self._maxima: dict[frozenset[Variable], Variable] = {}
+        self._excesses: dict[tuple[Variable, Variable], Variable] = {}
 
     def affine(self, op: Linear, *inputs: Variable) -> Variable:
         raise NotImplementedError
@@ -82,25 +82,32 @@ class Lowering:
         both = self.difference(self.power(self.sum(a, b), 2), self.power(self.difference(a, b), 2))
         return self.affine(Affine(Const(exact(0.25))), both)
 
-    def ramped(self, a: Variable, b: Variable, ramp: Curve) -> Variable:
-        """b + ramp(a - b), which is max(a, b) for relu, and log(exp a + exp b) for softplus."""
-        return self.sum(b, self.elementwise(ramp, self.difference(a, b)))
+    def _excess(self, a: Variable, b: Variable) -> tuple[Variable, Variable, Variable]:
+        """The two in some order, and relu(first - second).
+
+        It is made once for a pair, as two sets of neurons could not be told to switch together.
+        """
+        a, b = (b, a) if (b, a) in self._excesses else (a, b)
+        if (a, b) not in self._excesses:
+            self._excesses[a, b] = self.elementwise(activations.RELU, self.difference(a, b))
+        return a, b, self._excesses[a, b]
 
     def larger(self, a: Variable, b: Variable) -> Variable:
-        """Once for each pair, as two sets of neurons could not be told to switch together."""
-        if (pair := frozenset((a, b))) not in self._maxima:
-            self._maxima[pair] = self.ramped(a, b, activations.RELU)
-        return self._maxima[pair]
+        """max(a, b) = b + relu(a - b)."""
+        _, second, excess = self._excess(a, b)
+        return self.sum(second, excess)
 
     def smaller(self, a: Variable, b: Variable) -> Variable:
-        return self.difference(self.sum(a, b), self.larger(a, b))
+        """min(a, b) = a - relu(a - b)."""
+        first, _, excess = self._excess(a, b)
+        return self.difference(first, excess)
 
     def largest(self, x: Variable, ramp: Curve = activations.RELU) -> Variable:
-        """`ramped` over the last axis, which goes."""
+        """Along the last axis, which goes, by b + ramp(a - b). With softplus that is log(exp a + exp b)."""
         if (length := x.shape[-1]) == 1:
             return self.move(lambda x: x[..., 0], x)
         first, second = (self.move(lambda x, k=k: x.split(length // 2, -1)[k], x) for k in (0, 1))
-        paired = self.ramped(first, second, ramp)
+        paired = self.sum(second, self.elementwise(ramp, self.difference(first, second)))
         if length % 2:
             paired = self.move(lambda p, x: torch.cat([p, x[..., -1:]], -1), paired, x)
         return self.largest(paired, ramp)

@@ -40,7 +40,8 @@ def with_input_units(graph: Graph, region: Region, scales: Mapping[Value, Tensor
     for value in graph.inputs:
         box, scale = region.boxes.get(value), scales.get(value, exact(1.0))
         held = torch.tensor(False) if box is None else box.lo == box.hi
-        if held.any() or (scale != 1).any():
+        is_read = value in graph.outputs or graph.consumers.get(value)
+        if is_read and (held.any() or (scale != 1).any()):
             shift = Const(compact(box.lo.where(held, 0.0))) if box and box.lo[held].any() else None
             op = Affine(Const(compact(scale * ~held)), shift)
             label = "held entries" if (scale == 1).all() else "units"

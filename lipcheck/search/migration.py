@@ -6,6 +6,7 @@ and the numbers that were fitted to the ranges of its day, if they no longer fit
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 
@@ -25,23 +26,24 @@ from lipcheck.search.questions.jacobian import SteepestSlope
 
 
 def replay_version_1(problem: Problem, certificate: Certificate, effort: Effort) -> Proof:
+    was_tight = any(path.endswith("/work") or "tuned/" in path for path in certificate.answers)
+    effort = replace(effort, tight=was_tight, gap=None, limit=None, claim=certificate.upper)
     proof = replay(problem, _Migration(certificate, effort).choices, entry_gains=effort.gains)
-    has_ranges = any(box.is_finite for box in problem.region.boxes.values())
-    if (
-        not proof.upper
-        or proof.upper.bound <= certificate.upper
-        or not has_ranges
-        or "tree" in certificate.answers
-    ):
+    if "tree" in certificate.answers or not any(box.is_finite for box in problem.region.boxes.values()):
         return proof
-    again = replay(problem, _Migration(certificate, effort, refits=True).choices, entry_gains=effort.gains)
-    return again if again.upper and again.upper.bound < proof.upper.bound else proof
+    # Tuning and branching are dear, so only a near miss gets them.
+    insisting = replace(effort, tight=True, limit=certificate.upper)
+    for each, furthest in ((effort, math.inf), (insisting, 1.1 * certificate.upper)):
+        if proof.upper and certificate.upper < proof.upper.bound <= furthest:
+            refitting = _Migration(certificate, each, refits=True)
+            again = replay(problem, refitting.choices, entry_gains=effort.gains)
+            proof = again if again.upper and again.upper.bound < proof.upper.bound else proof
+    return proof
 
 
 class _Migration(Proposer):
     def __init__(self, certificate: Certificate, effort: Effort, *, refits: bool = False) -> None:
-        was_tight = any(path.endswith("/work") or "tuned/" in path for path in certificate.answers)
-        super().__init__(replace(effort, tight=was_tight, gap=None, limit=None, claim=certificate.upper))
+        super().__init__(effort)
         self.stored, self.refits = certificate.choices().source, refits
         self.rests_on_a_tree = "tree" in certificate.answers
 

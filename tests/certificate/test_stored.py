@@ -58,8 +58,13 @@ def test_stored_slopes_are_found_again(samples):
         assert report.passed and report.network.method == "linear", certificate
 
 
-def test_a_stored_certificate_proves_no_larger_region(samples):
-    options = {"certificate": STORED / "slopes.npz", "norm": "inf", "input_range": (-9, 9)}
+def test_a_stored_certificate_proves_no_steeper_function(samples):
+    options = {
+        "certificate": STORED / "slopes.npz",
+        "norm": "inf",
+        "input_range": (0, 1),
+        "output_scale": 0.2,
+    }
     assert not lipcheck.verify(samples / "mlp.onnx", **options).passed
 
 

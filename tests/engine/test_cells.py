@@ -76,6 +76,7 @@ def sampled_cells(middle, outputs=2):
 
 @pytest.mark.parametrize(("middle", "symbols"), [*((name, 64) for name in MIDDLES), ("skip", 1), ("gelu", 1)])
 def test_bounds_hold_inside_each_cell(middle, symbols, monkeypatch):
+    monkeypatch.setattr(budget, "TINY_CONVOLUTION", 0)
     monkeypatch.setattr(budget, "VALUE_SYMBOLS", symbols)
     monkeypatch.setattr(budget, "DERIVATIVE_SYMBOLS", symbols)
     question, limits, variables, sampled = sampled_cells(middle)

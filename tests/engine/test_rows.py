@@ -77,3 +77,11 @@ def test_the_slopes_are_in_the_certificate(samples, tmp_path):
         arrays = {name: array for name, array in stored.items() if "slopes_" not in name}
     np.savez(file, **arrays)
     assert not lipcheck.verify(samples / "mlp.onnx", max_bound=447.6, **options).passed
+
+
+def test_entries_that_are_exactly_zero_leave_the_ellipsoid_to_the_others():
+    body = random_mlp(3, 8, 8, 4, seed=2)
+    padded = nn.Sequential(*body[:-1], nn.Linear(8, 8))
+    padded[-1].weight.data = torch.cat([body[-1].weight.data, torch.zeros(4, 8)])
+    (_, plain), (_, with_zeros) = (bound_on(model, (1, 3), None, L1) for model in (body, padded))
+    assert with_zeros == pytest.approx(plain, rel=1e-3)

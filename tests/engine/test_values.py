@@ -161,8 +161,10 @@ def test_rounding_is_allowed_for():
     assert all(Fraction(bound) <= exact for bound, exact in zip(bounds, (-4, 2, -4, 2), strict=True))
 
 
-def test_splits_prove_what_is_true_and_nothing_else():
-    regions = ball(torch.zeros(1, 2).double(), 1.5, LINF)
+@pytest.mark.parametrize(("norm", "radius"), [(LINF, 1.5), (L2, 2.2), (L1, 3.1)], ids=["box", "l2", "l1"])
+def test_splits_prove_what_is_true_and_nothing_else(norm, radius):
+    """Each ball holds the box that cuts it."""
+    regions = ball(torch.zeros(1, 2).double(), radius, norm, -1.5 * FAR.sign(), 1.5 * FAR.sign())
     graph, found, objective = relaxed(random_mlp(2, 12, 1, seed=3), (1, 2), regions)
     least = run_flat(graph, torch.cartesian_prod(*[torch.linspace(-1.5, 1.5, 301).double()] * 2)).min().item()
     gap = least - tune(found.relaxation, objective, 30).bound[0, 0].item()

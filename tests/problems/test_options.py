@@ -188,3 +188,14 @@ def test_every_size_goes_with_units_a_range_and_a_cancelled_skip():
     options = {"minus_identity": 1, "output_scale": 2 * full, "input_range": (-full, full), "any_size": True}
     report = lipcheck.estimate(Blurred(), input_shape=full.shape, **options)
     assert 1.5 <= report.network.upper <= 1.51 and "at every size" in report.assumptions[-1]
+
+
+@pytest.mark.parametrize("asked", [{"norm": 1}, {"gains": True}])
+@pytest.mark.parametrize("changed", [{"input_scale": [1, 1, 2, 3]}, {"input_range": ([0] * 4, [1, 1, 1, 0])}])
+def test_an_unread_input_may_have_units_or_a_held_entry(asked, changed):
+    class First(torch.nn.Module):
+        def forward(self, a, b):
+            return a.abs()
+
+    report = lipcheck.estimate(First(), input_shape=[(1, 2), (1, 2)], **asked, **changed)
+    assert report.network.upper == pytest.approx(1)

@@ -20,6 +20,9 @@ from lipcheck.proof.engine.tensors import FLOOR, Interval, length, places, take
 from lipcheck.proof.engine.zonotopes import Zonotope, Zonotopes
 from lipcheck.proof.paths import LINF
 
+_NEGLIGIBLE = 1e-100
+"""A narrower range would weigh so much that the allowance for underflow filled the ellipsoid."""
+
 
 class Ellipsoids(Zonotopes):
     """A centre stays close to the variable's value at the region's centre."""
@@ -86,7 +89,9 @@ class Ellipsoids(Zonotopes):
         width = (hi - anchor).maximum(anchor - lo) * (1 + self.error)
         own = columns.repeat_interleave(len(lo) // len(columns), 0)
         spread = spread.repeat_interleave(len(lo) // len(spread), 0)
-        weights = self._enclosed(z, own, take(spread / width, own).sqrt(), (centre - anchor).abs())
+        weights = self._enclosed(
+            z, own, take(spread / (width + _NEGLIGIBLE), own).sqrt(), (centre - anchor).abs()
+        )
         if len(slope) <= self.groups:
             axes = (take(spread, own) / weights * (1 + self.error)).nan_to_num(0.0, 0.0)
             radius, (low, high) = spread * width, rule.values(anchor, anchor)

@@ -99,7 +99,7 @@ class _ProgramWriter(Lowering):
             result = self.add(None, node.output.shape)
         if roundoff and not roundoff.is_exact(node):
             # Roundoff belongs to this node alone, so it needs a variable that nothing else stands on.
-            if result.step < first or result in self._maxima.values():
+            if result.step < first:
                 result = self.add(AffineStep([(IDENTITY, result.step)]), result.shape)
             program.roundoff[result.step] = lambda ranges: _slip(roundoff, program, node, ranges)
         program.variables[node.output] = result.step

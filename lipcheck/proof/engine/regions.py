@@ -85,7 +85,7 @@ class Regions:
         if self.shift is not None:
             sizes = self.in_ball(rows) * (1 + error) + error * dot(rows.abs(), self.shift.abs(), index)
             return (self._in_box(rows, index) * (1 + error)).fmin(dot(rows, self.shift, index) + sizes)
-        rows = rows.expand(len(self.centre), -1, -1)
+        rows = rows.expand(max(len(rows), len(self.centre)), -1, -1)
         with torch.no_grad():
             share = self._ball_share(rows.abs(), self._room(rows, index)).nan_to_num(1.0).clamp(0, 1)
         return (self.in_ball(rows * share) + self._in_box(rows * (1 - share), index)) * (1 + error)

@@ -147,9 +147,9 @@ def margins_on_cells(_):
 
 def patches(_):
     def build(b, x):
-        return b.conv(b.reshape(x, (1, 1, 12)), const([[[0.1, -0.7]]]), const([0.3]), line((1, 1)))
+        return b.conv(b.reshape(x, (1, 1, 130)), const([[[0.1, -0.7]]]), const([0.3]), line((1, 1)))
 
-    found = _through(build, _cube([-0.5] * 12, [0.5] * 12))
+    found = _through(build, _cube([-0.5] * 130, [0.5] * 130))
     assert found.program.windows(found.program.output)
     yield below(found.relaxation.lower(_negated_output(found)), -rational(0.7) / 2 - rational(0.3))
 
