@@ -51,6 +51,44 @@ GRACE = 2.0
 SMALL_MODEL = 1e6
 """In multiplications."""
 
+# Norms of layers.
+
+
+class GridLimits(NamedTuple):
+    """For the frequencies of one convolution."""
+
+    resolution: float
+    entries: int
+    flops: float
+    overshoot: float
+    """How far a costly covering grid may rise above the supremum before a finer one is worth its cost."""
+
+
+USUAL_GRID = GridLimits(resolution=64, entries=2**22, flops=2.5e10, overshoot=1e-3)
+REFINED_GRID = GridLimits(resolution=2048, entries=2**24, flops=3e11, overshoot=1e-6)
+LATE_GRID = GridLimits(resolution=16, entries=2**20, flops=2e9, overshoot=1e-2)
+SMALL_ORDER = 96  # up to this order a full eigendecomposition is cheaper than Lanczos
+LARGE_ORDER = 1024
+LANCZOS_ENTRIES = 2**25
+LEAST_WORK_TO_REFINE = 1e10
+TRIAL_RESOLUTION = 20
+CHEAP_PRODUCT = 4e6  # multiplications per product, below which Python's overhead is the larger cost
+EQUILIBRIUM_STEPS = 80
+EQUILIBRIUM_WORK, EQUILIBRIUM_SURE_WORK = 2**31, 2**27
+"""The second is spent whatever the clock says."""
+
+# Runs and blocks that are bounded as one operator. Stored certificates rest on these.
+
+FUSED_ENTRIES = 3_000_000
+FUSED_PRODUCTS = 300_000_000
+RUN_NODES = 64
+MOST_INPUTS_APART = 8
+BLOCK_NODES = 96
+BLOCK_KINKS = 6
+"""In one block, counting those with one test once."""
+PARALLEL_TERMS = 8
+SANDWICH_NEURONS = 8192
+
 # Linear bounds on a region.
 
 DEFAULT_WORK, TIGHT_WORK = 1e10, 2e11
@@ -132,6 +170,8 @@ END_WORK, MOST_END_WORK, SUBSET_COST = 300, 4e7, 8
 MOST_SOLVING = 2e10
 """Less than for other graphs, as a hard solve can take ten times the iterations that are counted."""
 WIDEST_SECANT = 0.3
+LEAST_SLOPE_GAIN = 1e-6
+"""A secant that beats the best by less is not worth its allowance for rounding, which is dear to find."""
 RESAMPLED_INPUTS, MOST_RESAMPLING = 32, 2.5e10
 """With no more inputs than this, resampling finds what no gradient points to."""
 LEAST_POPULATION, OVERRUN = 16, 6
@@ -177,6 +217,8 @@ ELLIPSOID_STEP_WORK, ELLIPSOID_FREQUENCY_WORK = 5e6, 15_000
 ELLIPSOID_QUICK_CAPACITY = (1024, 2**23, 128)
 ELLIPSOID_QUICK_WORK, ELLIPSOID_QUICK_WORK_PER_NODE = 4e9, 2e7
 """What the default's proof may cost."""
+ELLIPSOID_TAIL_WORK = 3e9
+"""For the last layers alone, where all would cost more."""
 ELLIPSOID_QUICK_CLIMBS, ELLIPSOID_QUICK_COLUMNS = 6, 6
 ELLIPSOID_QUICK_CLIMB_WORK, ELLIPSOID_QUICK_CLIMB_WORK_PER_STEP = 1e9, 1e7
 """The default also climbs the dual on a plan that costs no more."""
@@ -222,3 +264,19 @@ ELLIPSOID_TORUS_WORK, ELLIPSOID_FEWEST_FIBRES, ELLIPSOID_MOST_FIBRES = 8e8, 4, 1
 """What one such pass may spend on each run of convolutions, and at how many frequencies."""
 ELLIPSOID_FIRST_POWER_STEPS, ELLIPSOID_POWER_STEPS = 30, 2
 """For the norm of a layer that is too wide for training's plan."""
+
+ELLIPSOID_LONGEST_FUNNEL = 32
+ELLIPSOID_QUICK_STIR, ELLIPSOID_QUICK_HEADROOM = 0.03, 1.45
+ELLIPSOID_NARROWED_HEADROOM = 1.15
+"""Where ranges fix some slopes, a few climbs come nearer the top, and less headroom is often better."""
+ELLIPSOID_FIRST_STIR, ELLIPSOID_LAST_STIR = 0.1, 0.01
+ELLIPSOID_LEAST_HEADROOMS = (1.25, 1.1, 1.02)
+"""Tried in turn. A high one is safe where the ascent is still far from the top; a low one loses less."""
+ELLIPSOID_BARRIERS = (3e-3, 5e-4, 1e-4)
+ELLIPSOID_OVERSHOOT = 0.6
+ELLIPSOID_SHARPNESS = 200
+"""The norm that stands in for the largest of some terms, which has kinks."""
+LBFGS_MEMORY = 40
+LBFGS_LONGEST_STEP = 2.0
+LBFGS_TRIALS = 14
+"""A start from the ascent can lie at the edge of a cliff, where only a very short step helps."""

@@ -20,8 +20,8 @@ from lipcheck.formats.model import Model
 from lipcheck.formats.runnable import GraphModule
 from lipcheck.graph import Graph, Node, Value, run_flat
 from lipcheck.graph.arithmetic import Arithmetic, Spelling
+from lipcheck.graph.constants import constants_of
 from lipcheck.ops import Affine, Constant, Opaque, Weighted
-from lipcheck.ops.assembly import constants_of
 from lipcheck.ops.base import largest
 
 Run = Callable[[Tensor], Tensor | None]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from lipcheck.errors import ModelError
 from lipcheck.graph import Const, Graph, Node, Shape, StoredLayer, Value, leading_to
 from lipcheck.graph.box import TINY
+from lipcheck.graph.constants import constants_of
 from lipcheck.ops.base import Op
 from lipcheck.ops.entrywise import Affine, BatchNorm
 from lipcheck.ops.matrices import Unsized, hidden_layers
@@ -178,13 +179,6 @@ def _folded(op: Op, consts: list[Const]) -> Const:
             op.run(*(const.tensor for const in consts)), consts[0].source if len(consts) == 1 else None
         )
     return Const(op.run(*(const.tensor.double() for const in consts)))
-
-
-def constants_of(op: Op) -> Iterator[tuple[str, Const]]:
-    """Each constant of an operator, with the name of its field."""
-    for name, const in vars(op).items():
-        if isinstance(const, Const):
-            yield name, const
 
 
 def _not_finite(node: Node) -> str | None:

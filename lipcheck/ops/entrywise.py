@@ -128,10 +128,13 @@ class BatchNorm(Diagonal):
     def error(self) -> float:
         return error_of(3)
 
+    @cached_property
+    def _offset(self) -> Tensor:
+        return exact(self.beta.tensor if self.beta else 0.0) - exact(self.mean.tensor) * self.slope
+
     def run(self, *inputs: Tensor) -> Tensor:
         (x,) = inputs
-        offset = exact(self.beta.tensor if self.beta else 0.0) - exact(self.mean.tensor) * self.slope
-        return torch.addcmul(offset.to(x), x, self.slope.to(x))
+        return torch.addcmul(self._offset.to(x), x, self.slope.to(x))
 
     def image(self, site: Site) -> Box:
         return (site.box + point(self.mean.map(torch.neg), 0.0)) * self.slopes() + point(self.beta, 0.0)

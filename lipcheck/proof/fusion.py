@@ -13,6 +13,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from lipcheck import budget
 from lipcheck.graph import Choices, Const, Graph, Node, Unproved
 from lipcheck.graph.box import TINY, exact
 from lipcheck.ops import Dense, Diagonal, Linear, Op, Reshape, Site, Weighted
@@ -24,9 +25,6 @@ from lipcheck.proof.paths import L2, product_bound
 from lipcheck.proof.runs import candidate_runs, linearised
 from lipcheck.ranks import Job, run_all
 from lipcheck.rounding import Number, error_of, times, total
-
-_MOST_ENTRIES = 3_000_000
-_MOST_PRODUCTS = 300_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +107,7 @@ def is_small(run: Graph) -> bool:
     columns = min(run.inputs[0].size, run.outputs[0].size)
     widest = max(value.size for value in (*run.inputs, *(node.output for node in run.nodes)))
     products = sum(map(multiplications, run.nodes)) + columns * widest
-    return 0 < columns * widest <= _MOST_ENTRIES and columns * products <= _MOST_PRODUCTS
+    return 0 < columns * widest <= budget.FUSED_ENTRIES and columns * products <= budget.FUSED_PRODUCTS
 
 
 def _stretches(node: Node) -> bool:

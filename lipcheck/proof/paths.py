@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
+from lipcheck import budget
 from lipcheck.graph import Graph, Node, Value
 from lipcheck.rounding import Number, hypot, times, total
 
 Gains = Callable[[Node], Sequence[Decimal]]
-
-_MOST_INPUTS_APART = 8
 
 
 @dataclass(frozen=True)
@@ -61,6 +60,6 @@ def product_bound(graph: Graph, gains: Gains, norm: Norm, varying: Sequence[Valu
         return norm.join(bounds[value] for value in graph.outputs)
 
     together = bound(varying)
-    if not 1 < len(varying) <= _MOST_INPUTS_APART:
+    if not 1 < len(varying) <= budget.MOST_INPUTS_APART:
         return together
     return min(together, norm.dual(bound([value]) for value in varying))

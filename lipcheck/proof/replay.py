@@ -16,6 +16,7 @@ from lipcheck.ops.assumed import Assumed
 from lipcheck.ops.implicit import Body
 from lipcheck.proof.absolute import entrywise_bound, node_gains
 from lipcheck.proof.ellipsoid.bounds import ellipsoid_bound
+from lipcheck.proof.ellipsoid.tail import tail_bound
 from lipcheck.proof.fusion import fuse, fused_l2
 from lipcheck.proof.layerwise import Layerwise, bound_nodes
 from lipcheck.proof.methods import is_omitted
@@ -109,13 +110,15 @@ def upper_bound(
             bounds = along_paths(each.graph, each.gains, L2, graph.inputs)
             so_far |= {value: min(bound, so_far[value]) for value, bound in bounds.items()}
         methods = _l2_methods(layerwise, fused, graph.inputs, choices)
+        whole, tail = methods["ellipsoid"], partial(tail_bound, layerwise, so_far, choices.at("tail"))
+        methods["ellipsoid"] = lambda known: whole(known) or tail(known)
         if tuned:
             methods["tuned ellipsoid"] = partial(ellipsoid_bound, layerwise, choices.at("tuned"), tuned=True)
     else:
         methods = {
             "entrywise": lambda _: entrywise_bound(fuse(layerwise, l2=False)[0], norm),
             "entrywise by parts": lambda _: (
-                entrywise_bound(whole, norm) if (whole := with_blocks(layerwise)) else None
+                entrywise_bound(blocks, norm) if (blocks := with_blocks(layerwise)) else None
             ),
             "from l2": lambda _: _from_l2(problem, layerwise, choices.at("l2"), tuned),
         }

@@ -7,11 +7,10 @@ from dataclasses import replace
 
 import torch
 
+from lipcheck import budget
 from lipcheck.graph import Const, Graph, Node
 from lipcheck.ops import Activation, Affine, Copying, Diagonal, Linear, NoBound, Weighted
 from lipcheck.proof.layerwise import Layerwise
-
-_MOST_NODES = 64
 
 
 def linearised(layerwise: Layerwise) -> Layerwise:
@@ -43,7 +42,7 @@ def _as_graph(nodes: list[Node]) -> Graph:
 def region_ending_at(graph: Graph, last: Node, order: dict[Node, int]) -> Graph | None:
     """The largest run with joins, such as x + W x, whose inner values nothing else reads."""
     members, frontier, best = {last}, set(last.inputs), None
-    while len(members) < _MOST_NODES:
+    while len(members) < budget.RUN_NODES:
         inner = [
             node
             for value in frontier
@@ -64,7 +63,7 @@ def chain_ending_at(graph: Graph, last: Node) -> list[Node]:
     """The longest run without joins. Empty if `last` is itself a join."""
     chain: list[Node] = []
     node: Node | None = last
-    while node is not None and _is_linear(node) and len(node.inputs) == 1 and len(chain) < _MOST_NODES:
+    while node is not None and _is_linear(node) and len(node.inputs) == 1 and len(chain) < budget.RUN_NODES:
         chain.append(node)
         (source,) = node.inputs
         shared = len(graph.consumers[source]) > 1 or source in graph.outputs

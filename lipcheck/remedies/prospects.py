@@ -17,6 +17,7 @@ from lipcheck.errors import LipcheckError, RewriteError
 from lipcheck.formats.members import members_of
 from lipcheck.formats.model import Model
 from lipcheck.graph import run_flat
+from lipcheck.graph.constants import constants_in
 from lipcheck.measurement.measure import Measurement
 from lipcheck.measurement.models import open_model, open_parts
 from lipcheck.measurement.problem import graph_of
@@ -33,7 +34,6 @@ from lipcheck.rewrite.rescale.layerwise import sources_of, with_factors
 from lipcheck.rewrite.rescale.trial import Rescaled, Trial
 from lipcheck.storage.drafts import Storage, storage
 from lipcheck.storage.footprint import default_output
-from lipcheck.training.layout import constants_in
 
 _MOST_BYTES, _MOST_WORK = 2**27, 2e6
 """Of a model that is stored on trial, and the multiplications of one that is also proved."""

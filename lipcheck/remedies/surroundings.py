@@ -13,7 +13,7 @@ from lipcheck.errors import LipcheckError, ModelError, RewriteError
 from lipcheck.formats import load_model
 from lipcheck.formats.model import Model
 from lipcheck.graph import Graph, Node
-from lipcheck.ops.assembly import constants_of
+from lipcheck.graph.constants import constants_of
 from lipcheck.rewrite.rescale.drift import random_inputs, require_varying
 
 _SHIFT = 0.75

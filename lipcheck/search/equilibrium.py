@@ -5,14 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from lipcheck import deadline
+from lipcheck import budget, deadline
 from lipcheck.graph import Answer
 from lipcheck.ops.implicit.multiplier import EquilibriumMultiplier, sides
 from lipcheck.search.proposer import Proposer, propose
-
-_STEPS = 80
-_WORK, _SURE_WORK = 2**31, 2**27
-"""The second is spent whatever the clock says."""
 
 
 @propose.register
@@ -27,9 +23,9 @@ def _tuned(recurrent: Tensor, weight: Tensor, start: float) -> tuple[Tensor, flo
     logs = torch.full_like(recurrent[0], math.log(start))
     best = logs.exp(), math.inf
     mean, square, rate = torch.zeros_like(logs), torch.zeros_like(logs), 0.15
-    steps = max(1, min(_STEPS, _WORK // len(logs) ** 3))
+    steps = max(1, min(budget.EQUILIBRIUM_STEPS, budget.EQUILIBRIUM_WORK // len(logs) ** 3))
     for step, _ in enumerate(
-        deadline.paced(steps, fewest=max(1, min(steps, _SURE_WORK // len(logs) ** 3))), 1
+        deadline.paced(steps, fewest=max(1, min(steps, budget.EQUILIBRIUM_SURE_WORK // len(logs) ** 3))), 1
     ):
         found = _least_gain(recurrent, weight, logs, sharpness=20 + 400 * (step / steps) ** 2)
         if found is None:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from lipcheck.errors import ModelError
 from lipcheck.graph import Graph
+from lipcheck.graph.constants import Constants, constants_of
 from lipcheck.ops import Diagonal, Weighted
-from lipcheck.ops.assembly import constants_of
 from lipcheck.proof.paths import L2, LINF
 from lipcheck.proof.problem import Problem
 from lipcheck.proof.replay import bound_layers, gains_in
@@ -18,7 +18,6 @@ from lipcheck.search.effort import Effort
 from lipcheck.search.searches import proposer_for
 from lipcheck.training.ellipsoid import EllipsoidBound, pass_work
 from lipcheck.training.entrywise import EntrywiseBound
-from lipcheck.training.layout import Constants
 from lipcheck.training.plans import plan_of
 
 

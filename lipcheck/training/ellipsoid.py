@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lipcheck import budget
 from lipcheck.graph import Graph, Node, Unproved, Value
+from lipcheck.graph.constants import Constants, op_with
 from lipcheck.ops import Diagonal, Weighted
 from lipcheck.proof.ellipsoid.interpreter import Block, Blocks, Grow, Matrix, Policy, interpret
 from lipcheck.proof.ellipsoid.pullback import Link
@@ -20,7 +21,6 @@ from lipcheck.proof.ellipsoid.spaces import Space, Torus
 from lipcheck.proof.ellipsoid.steps import Combine, Enclose, Map, Plan, PlanStep, Pool, Rescale, Share
 from lipcheck.training.enclosure import TrainedMultiplier, soft_max
 from lipcheck.training.frequencies import Sampler
-from lipcheck.training.layout import Constants, op_with
 
 _TINY = 1e-30
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from lipcheck.graph import Node, Op, Value
+from lipcheck.graph.constants import Constants, op_with
 from lipcheck.ops import Linear, MaxPool, Resample
 from lipcheck.proof.layerwise import Layerwise
 from lipcheck.proof.paths import LINF, Norm
 from lipcheck.training.enclosure import soft_max
-from lipcheck.training.layout import Constants, op_with
 from lipcheck.training.plans import slopes_anywhere
 
 

@@ -6,27 +6,21 @@ for any reader: they are stored, read back, and decoded.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lipcheck.errors import LipcheckError
-from lipcheck.graph import Const, Graph, Op
-from lipcheck.ops.assembly import constants_of
+from lipcheck.graph import Const, Graph
+from lipcheck.graph.constants import Constants, constants_in, graph_with
 
 Values = Mapping[str, Tensor]
 """Stored tensors, by name."""
 
-Constants = Mapping[Const, Const]
-"""What has taken the place of some of a graph's constants."""
-
 ReadBack = Callable[[Values], Graph | None]
 """The graph of the model, once these values are stored in it."""
-
-AnyOp = TypeVar("AnyOp", bound=Op)
 
 _MOST_DIGIT_VALUES = 2**16
 
@@ -86,19 +80,6 @@ def _rounding(tensors: Values) -> float:
     return max(
         torch.finfo(dtype).eps for dtype in (torch.float32, *(each.dtype for each in tensors.values()))
     )
-
-
-def op_with(op: AnyOp, constants: Constants) -> AnyOp:
-    fields = {role: constants[const] for role, const in constants_of(op) if const in constants}
-    return replace(op, **fields) if fields else op  # type: ignore[type-var]
-
-
-def graph_with(graph: Graph, constants: Constants) -> Graph:
-    return replace(graph, nodes=tuple(replace(node, op=op_with(node.op, constants)) for node in graph.nodes))
-
-
-def constants_in(graph: Graph) -> Iterator[Const]:
-    return (const for node in graph.nodes for _, const in constants_of(node.op))
 
 
 def find_layout(

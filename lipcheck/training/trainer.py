@@ -12,9 +12,10 @@ from torch import Tensor
 from lipcheck import deadline
 from lipcheck.graph import Graph, run_flat
 from lipcheck.graph.batch import CHUNK_ENTRIES
+from lipcheck.graph.constants import graph_with
 from lipcheck.proof.cost import multiplications
 from lipcheck.training.bound import LogBound
-from lipcheck.training.layout import Values, graph_with
+from lipcheck.training.layout import Values
 from lipcheck.training.objective import TrainingLoss
 from lipcheck.training.weights import Weights
 

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from lipcheck.graph import Const, Graph, Node, Op, Value, run_batch, split_inputs
+from lipcheck.graph.constants import Constants, constants_of, graph_with
 from lipcheck.ops import Activation, Affine, BatchNorm, Conv, Recurrent, Weighted
-from lipcheck.ops.assembly import constants_of
 from lipcheck.ops.implicit import Solved
-from lipcheck.training.layout import Constants, Layout, Placement, graph_with
+from lipcheck.training.layout import Layout, Placement
 
 _FLOOR = 1e-4
 """A channel counts as at least this share of its layer's mean."""

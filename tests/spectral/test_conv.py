@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch import nn
 
+from lipcheck import budget
 from lipcheck.errors import ModelError
 from lipcheck.graph import ConvGeometry
-from lipcheck.search.norms import grids, observed
+from lipcheck.search.norms import observed
 from lipcheck.spectral import conv
 from tests.norms import conv_norm, size_free_conv_norm
 
@@ -205,7 +206,9 @@ def test_size_free_bound_is_the_supremum(shape, points):
 
 
 def test_a_coarse_covering_is_still_above_the_supremum(monkeypatch):
-    monkeypatch.setattr(grids, "_USUAL", grids._GridLimits(resolution=64, entries=1, flops=1, overshoot=1))
+    monkeypatch.setattr(
+        budget, "USUAL_GRID", budget.GridLimits(resolution=64, entries=1, flops=1, overshoot=1)
+    )
     for seed in range(40):
         weight = gaussian(1 + seed % 5, 4, 2 + seed % 7, seed=seed)
         sampled = sampled_supremum(weight, 512)
@@ -214,7 +217,7 @@ def test_a_coarse_covering_is_still_above_the_supremum(monkeypatch):
 
 @pytest.mark.parametrize("flops", [1e5, 1e6])
 def test_a_costly_grid_gives_way_to_a_covering_one(by_frequency, monkeypatch, flops):
-    monkeypatch.setattr(grids, "_USUAL", grids._GridLimits(64, 2**22, flops, overshoot=1e-3))
+    monkeypatch.setattr(budget, "USUAL_GRID", budget.GridLimits(64, 2**22, flops, overshoot=1e-3))
     weight = gaussian(8, 8, 3, 3)
     bound = conv_norm(weight, geometry(), (60, 60))
     assert bound.lower <= sampled_supremum(weight, 64) <= bound.upper <= bound.lower * 1.1

@@ -6,9 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from lipcheck import power_iteration
+from lipcheck import budget, power_iteration
 from lipcheck.errors import ModelError, UsageError
-from lipcheck.search.norms import lanczos
 from tests.oracles import jacobian_norm
 
 MATRIX = torch.randn(30, 20, generator=torch.Generator().manual_seed(0))
@@ -99,7 +98,7 @@ def test_too_few_steps_stay_below_and_say_so():
 
 
 def test_restarts_when_the_basis_outgrows_its_memory(monkeypatch):
-    monkeypatch.setattr(lanczos, "_BASIS_ENTRIES", 1)
+    monkeypatch.setattr(budget, "LANCZOS_ENTRIES", 1)
     found = power_iteration(lambda x: MATRIX.double() @ x, (20,), tol=1e-10)
     assert (found.sigma, found.converged) == (pytest.approx(NORM, rel=1e-12), True)
 

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from lipcheck.graph import Const, Graph, Node, Value
+from lipcheck.graph.constants import constants_in, graph_with
 from lipcheck.ops import Dense
-from lipcheck.training.layout import constants_in, find_layout, graph_with
+from lipcheck.training.layout import find_layout
 
 VIEWS = {
     "as it is": lambda w: w,

@@ -27,7 +27,7 @@ def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
 
 
 def _graphs(attribute: AttributeProto) -> list[GraphProto]:
-    return [*attribute.graphs, *[attribute.g] * attribute.HasField("g")]
+    return [*attribute.graphs, attribute.g] if attribute.HasField("g") else attribute.graphs[:]
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:

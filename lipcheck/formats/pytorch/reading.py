@@ -21,7 +21,7 @@ from lipcheck.formats.pytorch.tape import Alias, Call, Escape, Slot, Tape
 from lipcheck.formats.pytorch.translate import TapeTranslation
 from lipcheck.formats.verify import verify
 from lipcheck.graph import Box, Graph, StoredLayer, Value
-from lipcheck.ops.assembly import constants_of
+from lipcheck.graph.constants import constants_of
 
 _T = TypeVar("_T")
 

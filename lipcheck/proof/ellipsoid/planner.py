@@ -9,6 +9,7 @@ from decimal import Decimal
 import torch
 from torch import Tensor
 
+from lipcheck import budget
 from lipcheck.graph import Node, Value
 from lipcheck.graph.box import exact
 from lipcheck.ops import Affine, Box, Diagonal, Linear, Weighted
@@ -26,8 +27,6 @@ from lipcheck.proof.ellipsoid.sectors import SectorGraph, UncertainSlope
 from lipcheck.proof.ellipsoid.spaces import FLAT, Pitch, Space, Torus, product
 from lipcheck.proof.ellipsoid.steps import Combine, Map, Plan, Pool, Project, Rescale
 from lipcheck.rounding import float_above
-
-_LONGEST_FUNNEL = 32
 
 
 @dataclass(frozen=True)
@@ -209,7 +208,11 @@ class _Planner:
         for value in wide:
             readers = [n for n in self.graph.consumers[value] if n not in self.done and n is not node]
             simple = all(isinstance(n.op, FLAT_OPS) and len(n.inputs) == 1 for n in readers)
-            if value in self.graph.outputs or not simple or len(nodes) + len(readers) > _LONGEST_FUNNEL:
+            if (
+                value in self.graph.outputs
+                or not simple
+                or len(nodes) + len(readers) > budget.ELLIPSOID_LONGEST_FUNNEL
+            ):
                 return None
             nodes += [reader for reader in readers if reader not in nodes]
             wide += [reader.output for reader in readers if reader.output.size > self.limits.width]

@@ -20,6 +20,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
+from lipcheck import budget
 from lipcheck.graph import Graph, Node, Op, Site
 from lipcheck.ops.sparse import (
     MOST_ENTRIES,
@@ -35,9 +36,6 @@ from lipcheck.proof.layerwise import Layerwise
 from lipcheck.proof.parts.kinks import Kinks, distinct_rows, kinks_of, shared_tests
 from lipcheck.rounding import Number, total
 from lipcheck.spectral import dense_norm
-
-_MOST_KINKS = 6
-"""In one block, counting those with one test once."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +103,7 @@ def as_blocks(part: Graph, layerwise: Layerwise) -> Blocks | None:
     first, turning = distinct_rows(np.stack([of_kinks, tests], 1))
     bits = places_in_groups(of_kinks[first])[turning]
     most = 1 + int(bits.max(initial=-1))
-    if most > _MOST_KINKS or math.prod(_stack_shape(rows, columns)) << most > 2 * MOST_ENTRIES:
+    if most > budget.BLOCK_KINKS or math.prod(_stack_shape(rows, columns)) << most > 2 * MOST_ENTRIES:
         return None
     ends = np.cumsum([node.output.size for node in kinks], dtype=int)[:-1]
     by_node = zip(np.split(bits, ends), np.split(inverted, ends), strict=True)

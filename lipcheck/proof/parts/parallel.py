@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lipcheck import budget
 from lipcheck.graph import Const, Graph, Node, Op, Site
 from lipcheck.graph.box import exact
 from lipcheck.ops import Add, Conv, Dense, Diagonal, Weighted
 from lipcheck.proof.fusion import channel_scale
 from lipcheck.proof.parts.layers import is_moderate, mass, norm_with
 from lipcheck.rounding import Number, error_of, total
-
-_MOST_TERMS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +46,7 @@ def as_one_layer(part: Graph) -> Summed | None:
     terms = {part.inputs[0]: [_Term(exact([1.0]), None, exact([1.0]))]}
     for node in part.nodes:
         found = _terms_after(node, [terms[value] for value in node.inputs], layers[0].channel_axis)
-        if not found or len(found) > _MOST_TERMS:
+        if not found or len(found) > budget.PARALLEL_TERMS:
             return None
         terms[node.output] = found
     final = terms[part.outputs[0]]

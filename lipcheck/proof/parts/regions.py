@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from lipcheck import budget
 from lipcheck.graph import Graph, Node, Op
 from lipcheck.ops import Activation, Affine, Copying, Diagonal, Extremum, Linear, MaxPool, Reshape, Weighted
-
-_MOST_NODES = 96
 
 
 class Subgraphs:
@@ -18,7 +17,7 @@ class Subgraphs:
     def _growing(self, last: Node, allowed: Callable[[Op], bool]) -> Iterator[Graph]:
         """Ever larger parts, for as long as the nodes before are allowed."""
         members, sources = [last], set(last.inputs)
-        while len(members) < _MOST_NODES:
+        while len(members) < budget.BLOCK_NODES:
             if len(sources) == 1:
                 yield Graph(tuple(sources), tuple(reversed(members)), (last.output,))
             inner = [node for value in sources if (node := self._producers.get(value))]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lipcheck import budget
 from lipcheck.graph import Graph, Op, Shape, Site
 from lipcheck.ops import Conv, Weighted
 from lipcheck.proof.layerwise import Layerwise
@@ -15,7 +16,6 @@ from lipcheck.proof.parts.layers import ROUNDING, Route, by_row, is_moderate, ma
 from lipcheck.rounding import Number, error_of, ratio, times
 
 _FIRST_NEURONS = 8
-_MOST_NEURONS = 8192
 _NOISE = 1e-8
 _RIDGE = 1e-12
 
@@ -45,7 +45,7 @@ def as_sandwich(chain: Graph, layerwise: Layerwise) -> Sandwich | None:
     assert isinstance(layer, Weighted)
     if (isinstance(layer, Conv) and layer.geometry.groups > 1) or not 2 <= layer.weight.shape[
         0
-    ] <= _MOST_NEURONS:
+    ] <= budget.SANDWICH_NEURONS:
         return None
     if (back := transposed_like(last, first)) is None:
         return None

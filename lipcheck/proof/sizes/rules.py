@@ -8,6 +8,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from lipcheck.graph import EVERYTHING, Graph, NoBound, Node, Op
+from lipcheck.graph.constants import constants_of
 from lipcheck.ops import (
     Activation,
     Concat,
@@ -26,7 +27,6 @@ from lipcheck.ops import (
     Sum,
     UnitLength,
 )
-from lipcheck.ops.assembly import constants_of
 from lipcheck.ops.base import with_rank
 from lipcheck.ops.sizefree import Averaging, SizeFreeConv, StandIn
 from lipcheck.ops.vector import AlongAxes

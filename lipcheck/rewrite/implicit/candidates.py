@@ -10,8 +10,8 @@ import torch
 
 from lipcheck.errors import SettingError
 from lipcheck.graph import Const, Graph, Node, Value
+from lipcheck.graph.constants import constants_of
 from lipcheck.ops import Activation, Conv, Dense, Diagonal, Weighted
-from lipcheck.ops.assembly import constants_of
 from lipcheck.ops.implicit import MonotoneEquilibrium, Nonlinearity
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Iterator
 
 from lipcheck.graph import Graph
-from lipcheck.ops.assembly import constants_of
+from lipcheck.graph.constants import constants_of
 from lipcheck.ops.implicit import Contraction, OdeSolution
 
 _STATISTICS = ("mean", "var")

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from lipcheck.graph import Const, Graph, Node, Value
+from lipcheck.graph.constants import constants_of
 from lipcheck.ops import (
     Activation,
     Add,
@@ -27,7 +28,6 @@ from lipcheck.ops import (
     Sort,
     Sum,
 )
-from lipcheck.ops.assembly import constants_of
 from lipcheck.ops.implicit import MonotoneEquilibrium
 from lipcheck.rewrite.rescale.equations import Equations, LinearForm, combine
 

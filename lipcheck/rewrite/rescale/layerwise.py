@@ -9,8 +9,8 @@ from collections.abc import Collection, Mapping
 from lipcheck.errors import RewriteError
 from lipcheck.formats.model import Model
 from lipcheck.graph import Const, Graph, Node
+from lipcheck.graph.constants import constants_of
 from lipcheck.ops import Affine
-from lipcheck.ops.assembly import constants_of
 from lipcheck.ops.inner import inner_layers
 from lipcheck.report import Report
 from lipcheck.rewrite.rescale.trial import Rescaled, RescalingGoal, Trial

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from lipcheck.graph import Const, Graph
-from lipcheck.ops.assembly import constants_of
+from lipcheck.graph.constants import constants_of
 from lipcheck.report import Report, require_bound
 from lipcheck.rewrite.rescale.equalization import Equalization, constraints_for
 from lipcheck.rewrite.rescale.trial import Rescaled, RescalingGoal, Trial

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lipcheck import budget
 from lipcheck.graph import Value
 from lipcheck.proof.ellipsoid.spaces import Space
 from lipcheck.proof.ellipsoid.steps import (
@@ -29,7 +30,6 @@ from lipcheck.proof.ellipsoid.steps import (
 from lipcheck.search.ellipsoid.linear import LOG_ZERO, Carrier, LogScaled, cast, log_of, spread_rows
 from lipcheck.search.ellipsoid.multipliers import Choice, Recipe
 
-_OVERSHOOT = 0.6
 _NEGLIGIBLE = 1e-12
 
 
@@ -59,8 +59,8 @@ class _Heading:
 
     def turn(self, gradient: Tensor, stir: float) -> Tensor:
         slopes = _lengths(gradient, self.groups)
-        ahead = self.scaled(gradient, (1 + _OVERSHOOT) / slopes)
-        ahead.sub_(self.unit, alpha=_OVERSHOOT).add_(self.noise, alpha=stir)
+        ahead = self.scaled(gradient, (1 + budget.ELLIPSOID_OVERSHOOT) / slopes)
+        ahead.sub_(self.unit, alpha=budget.ELLIPSOID_OVERSHOOT).add_(self.noise, alpha=stir)
         self.unit = self.scaled(ahead, 1 / _lengths(ahead, self.groups))
         return slopes
 

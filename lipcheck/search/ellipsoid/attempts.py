@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import astuple, replace
-from itertools import count
+from itertools import accumulate, count
 from typing import Any
 
 import torch
@@ -15,8 +16,10 @@ from lipcheck.ops import Weighted
 from lipcheck.progress import announce
 from lipcheck.proof.ellipsoid.bounds import Attempt
 from lipcheck.proof.ellipsoid.check import Multipliers, Ratio
-from lipcheck.proof.ellipsoid.planner import Capacity
+from lipcheck.proof.ellipsoid.planner import Capacity, plan_for
+from lipcheck.proof.ellipsoid.sectors import SectorGraph
 from lipcheck.proof.ellipsoid.steps import Plan
+from lipcheck.proof.ellipsoid.tail import Tail, tail_of
 from lipcheck.rounding import root
 from lipcheck.search.ellipsoid.multipliers import Recipe, closed_form, settled
 from lipcheck.search.ellipsoid.search import RecipeTrial, Search, frequency_counts, quick_recipes, trial_work
@@ -56,10 +59,30 @@ def _repeating(outcome: RecipeTrial) -> Callable[[Any], Answer]:
     return lambda question: outcome.answers[question.step]
 
 
-def _layer_work(graph: Graph) -> float:
-    """Less than any plan that carries all the layers costs, and known before planning."""
-    layers = [(node.op, node.output) for node in graph.nodes if isinstance(node.op, Weighted)]
-    return sum(min(y.shape[op.channel_axis], _QUICK.width) ** 2 * y.size for op, y in layers)
+@propose.register
+def _tail(question: Tail, proposer: Proposer, path: str) -> Answer:
+    """As many of the last layers as the default's work affords, and two at least."""
+    works, most = _layer_works(question.layerwise.graph), budget.ELLIPSOID_TAIL_WORK
+    from_each = zip(reversed(works), accumulate(reversed(works.values())), strict=True)
+    places = [place for place, work in from_each if work <= most][1 : len(works) - 1]
+
+    def is_too_dear(first: int) -> bool:
+        plan = plan_for(
+            SectorGraph(tail_of(question.layerwise, first), Proposer(proposer.effort).choices), _QUICK
+        )
+        return plan is not None and plan.total_work > most
+
+    affordable = bisect_left(places, True, key=is_too_dear)
+    return {"first": torch.tensor(places[affordable - 1])} if affordable else {}
+
+
+def _layer_works(graph: Graph) -> dict[int, int]:
+    """By each layer's place. Less than any plan pays to carry it, and known before planning."""
+    return {
+        place: min(node.output.shape[node.op.channel_axis], _QUICK.width) ** 2 * node.output.size
+        for place, node in enumerate(graph.nodes)
+        if isinstance(node.op, Weighted)
+    }
 
 
 def _quick(question: Attempt, proposer: Proposer) -> Iterator[Offer]:
@@ -69,7 +92,7 @@ def _quick(question: Attempt, proposer: Proposer) -> Iterator[Offer]:
     if question.any_size:
         plans = _finest(question, _QUICK, work)
     else:
-        plans = _first_within(question, [_QUICK], work) if _layer_work(graph) <= work else {}
+        plans = _first_within(question, [_QUICK], work) if sum(_layer_works(graph).values()) <= work else {}
     for limits, plan in plans.items():
         for recipe in quick_recipes(plan, proposer.effort.device):
             yield limits, _following(recipe)

@@ -9,10 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_MEMORY = 40
-_LONGEST_STEP = 2.0
-_MOST_TRIALS = 14
-"""A start from the ascent can lie at the edge of a cliff, where only a very short step helps."""
+from lipcheck import budget
 
 
 @dataclass(frozen=True)
@@ -29,12 +26,12 @@ Pair = tuple[np.ndarray, np.ndarray]
 
 def descend(evaluate: Callable[[np.ndarray], Sample], best: Sample) -> Iterator[Sample]:
     """Yields the best sample so far after each evaluation, until no step helps."""
-    history: deque[Pair] = deque(maxlen=_MEMORY)
+    history: deque[Pair] = deque(maxlen=budget.LBFGS_MEMORY)
     while math.isfinite(best.value):
         direction = _direction(best, history)
         slope = float(direction @ best.gradient)
-        length = min(1.0, _LONGEST_STEP / max(np.abs(direction).max(), 1e-300))
-        for _ in range(_MOST_TRIALS * (slope < 0)):
+        length = min(1.0, budget.LBFGS_LONGEST_STEP / max(np.abs(direction).max(), 1e-300))
+        for _ in range(budget.LBFGS_TRIALS * (slope < 0)):
             trial = evaluate(best.point + length * direction)
             excess = trial.value - best.value - slope * length
             if trial.value <= best.value + 1e-3 * slope * length:

@@ -19,14 +19,6 @@ from lipcheck.search.ellipsoid.ascent import Ascent
 from lipcheck.search.ellipsoid.multipliers import Recipe, closed_form, settled
 from lipcheck.search.ellipsoid.tuning import Tuner
 
-_QUICK_STIR, _QUICK_HEADROOM = 0.03, 1.45
-_NARROWED_HEADROOM = 1.15
-"""Where ranges fix some slopes, a few climbs come nearer the top, and less headroom is often better."""
-_FIRST_STIR, _LAST_STIR = 0.1, 0.01
-_LEAST_HEADROOMS = (1.25, 1.1, 1.02)
-"""Tried in turn. A high one is safe where the ascent is still far from the top; a low one loses less."""
-_BARRIERS = (3e-3, 5e-4, 1e-4)
-
 
 @dataclass(frozen=True)
 class RecipeTrial:
@@ -93,10 +85,10 @@ def quick_recipes(plan: Plan, device: str) -> Iterator[Recipe]:
         like = torch.zeros((), dtype=torch.float64, device=device)
         ascent = Ascent(plan, budget.ELLIPSOID_QUICK_COLUMNS, like)
         for _ in range(budget.ELLIPSOID_QUICK_CLIMBS):
-            ascent.climb(_QUICK_STIR)
-        yield ascent.choices(_QUICK_HEADROOM)
+            ascent.climb(budget.ELLIPSOID_QUICK_STIR)
+        yield ascent.choices(budget.ELLIPSOID_QUICK_HEADROOM)
         if any(isinstance(step, Enclose) and not step.uncertainty.all() for step in plain):
-            yield ascent.choices(_NARROWED_HEADROOM)
+            yield ascent.choices(budget.ELLIPSOID_NARROWED_HEADROOM)
 
 
 class Search:
@@ -108,11 +100,15 @@ class Search:
         self.like = torch.zeros((), dtype=dtype, device=device)
         self.columns, climbs = _climbing(plan)
         self.climbs = climbs if len(closed_form(plan)) > 1 else 1
-        self.least_headrooms = _LEAST_HEADROOMS[: max(1, int(budget.ELLIPSOID_ALL_PROOFS_WORK / work))]
+        self.least_headrooms = budget.ELLIPSOID_LEAST_HEADROOMS[
+            : max(1, int(budget.ELLIPSOID_ALL_PROOFS_WORK / work))
+        ]
         affordable = int(budget.ELLIPSOID_POLISH_WORK / trial_work(plan))
         evaluations = min(affordable, budget.ELLIPSOID_MOST_EVALUATIONS)
-        self.barriers = _BARRIERS if evaluations >= budget.ELLIPSOID_FEWEST_EVALUATIONS else ()
-        self.evaluations = evaluations // len(_BARRIERS)
+        self.barriers = (
+            budget.ELLIPSOID_BARRIERS if evaluations >= budget.ELLIPSOID_FEWEST_EVALUATIONS else ()
+        )
+        self.evaluations = evaluations // len(budget.ELLIPSOID_BARRIERS)
         proofs = len(self.least_headrooms) + len(self.barriers) + 1
         self.ticks = self.climbs + proofs * len(closed_form(plan)) + self.evaluations * len(self.barriers)
         self.best: RecipeTrial | None = None
@@ -151,7 +147,9 @@ class Search:
         with deadline.share(budget.ELLIPSOID_CLIMBING_SHARE):
             for done in deadline.paced(self.climbs):
                 height = ascent.climb(
-                    _FIRST_STIR * (_LAST_STIR / _FIRST_STIR) ** (done * (1 - 1 / self.climbs))
+                    budget.ELLIPSOID_FIRST_STIR
+                    * (budget.ELLIPSOID_LAST_STIR / budget.ELLIPSOID_FIRST_STIR)
+                    ** (done * (1 - 1 / self.climbs))
                 )
                 tick()
         if not isinstance(self.plan.steps[-1], Project):

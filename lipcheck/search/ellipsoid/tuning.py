@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lipcheck import budget
 from lipcheck.graph import Unproved
 from lipcheck.proof.ellipsoid.interpreter import Block, Grow, Matrix, Policy, interpret
 from lipcheck.proof.ellipsoid.steps import Enclose, Map, Plan, PlanStep, Project, Share
@@ -19,9 +20,6 @@ from lipcheck.search.ellipsoid.descent import Sample, descend
 from lipcheck.search.ellipsoid.growth import CrowdedGrowth, Variables
 from lipcheck.search.ellipsoid.linear import scaled_matrices, spread_rows
 from lipcheck.search.ellipsoid.multipliers import Choice, Recipe
-
-_SHARPNESS = 200
-"""The norm that stands in for the largest of some terms, which has kinks."""
 
 
 class _Tuning(Policy):
@@ -56,7 +54,7 @@ class _Tuning(Policy):
         return (log_weights / 2).exp() * step.natural_roots, grow
 
     def largest_term(self, terms: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(terms, _SHARPNESS)
+        return torch.linalg.vector_norm(terms, budget.ELLIPSOID_SHARPNESS)
 
 
 class Tuner:

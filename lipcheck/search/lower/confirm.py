@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lipcheck import deadline
+from lipcheck import budget, deadline
 from lipcheck.errors import ModelError
 from lipcheck.graph import Graph, Node, Op, split_inputs
 from lipcheck.proof.problem import Problem
@@ -19,27 +19,35 @@ from lipcheck.search.witness import Witness
 
 
 def confirmed_along(
-    problem: Problem, domain: Domain, point: Tensor, direction: Tensor, reaches: Sequence[float]
+    problem: Problem,
+    domain: Domain,
+    point: Tensor,
+    direction: Tensor,
+    reaches: Sequence[float],
+    known: float = 0.0,
 ) -> list[Witness]:
     """A short secant stays clear of kinks, and a long one of rounding or a solver's error."""
     found: list[Witness] = []
     for reach in reaches:
         first, second = domain.ends(point, direction, reach)
         with suppress(ModelError):
-            found.append(confirmed(problem, first[0], second[0]))
-        if deadline.has_passed() and any(witness.slope for witness in found):
+            steepest = max([known, *(witness.slope for witness in found)])
+            found += filter(None, [_confirmed(problem, first[0], second[0], steepest)])
+        if deadline.has_passed() and (known or any(witness.slope for witness in found)):
             break
     return found
 
 
-def confirmed(problem: Problem, first: Tensor, second: Tensor) -> Witness:
-    """For two float64 points of the region, each with the inputs laid end to end."""
+def _confirmed(problem: Problem, first: Tensor, second: Tensor, known: float) -> Witness | None:
+    """For two float64 points of the region, each with the inputs laid end to end. None if no steeper."""
     graph, norm = problem.graph, problem.norm
     with torch.inference_mode(False), torch.no_grad():
         difference = _run(graph, first) - _run(graph, second)
+        rise, run = size(difference, norm), size(first - second, norm)
+        if known and rise <= known * (1 + budget.LEAST_SLOPE_GAIN) * run:
+            return None
         with torch.enable_grad():
-            allowance = 2 * _rounding(problem, first, difference)
-    slope = (size(difference, norm) - allowance) / size(first - second, norm)
+            slope = (rise - 2 * _rounding(problem, first, difference)) / run
     return Witness(max(0.0, slope.nan_to_num(0.0, 0.0).item()) * (1 - 1e-12), first.cpu(), second.cpu())
 
 

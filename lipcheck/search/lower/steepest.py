@@ -11,6 +11,7 @@ from torch import Tensor
 from lipcheck import budget, deadline
 from lipcheck.errors import LipcheckError
 from lipcheck.graph import Graph, Value
+from lipcheck.graph.constants import constants_in, graph_with
 from lipcheck.ops import Linear
 from lipcheck.proof.problem import Problem
 from lipcheck.search.effort import Effort
@@ -90,6 +91,8 @@ class SlopeSearch:
                 return
         allowed = min(size.work, budget.MOST_SOLVING) if has_solver(graph) else size.work
         steps = _clamped(allowed / (count * work + fixed), size.steps)
+        if dtype == torch.float64:  # Otherwise each pass would cast the weights again.
+            graph = graph_with(graph, {c: c.map(Tensor.double) for c in constants_in(graph)})
         points = domain.starts(count)
         if data is not None:
             chosen = data[torch.randperm(len(data), generator=domain.random)[: count - count // 4]]
@@ -120,7 +123,8 @@ class SlopeSearch:
             reaches = [1.0]
         else:
             reaches = [reach, reach * 1e-2, reach * 1e-4, 1.0] if self.work < 1e8 else [reach]
-        return confirmed_along(self.problem, self.domain, secant.points, secant.directions, reaches)
+        known = self.best.slope if self.best else 0.0
+        return confirmed_along(self.problem, self.domain, secant.points, secant.directions, reaches, known)
 
 
 def _entries(values: Iterable[Value]) -> int:

@@ -7,15 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lipcheck import deadline
+from lipcheck import budget, deadline
 from lipcheck.rounding import error_of
 from lipcheck.search.norms.grids import top_singular
 from lipcheck.search.norms.lanczos import Ritz, adjoint, lanczos, length, noise
 from lipcheck.spectral.axis import Axis
 from lipcheck.spectral.layer import ConvLayer
 from lipcheck.spectral.symbol import tap_mass
-
-_CHEAP = 4e6  # multiplications per product, below which Python's overhead is the larger cost
 
 
 def observed_by_frequency(
@@ -78,7 +76,9 @@ def _climb(layer: ConvLayer, start: Tensor, peak: float, refine: bool) -> Tensor
     sizes = [axis.size for axis in layer.axes]
     origin = unit.kernel.new_zeros(1, len(layer.kernel) * layer.kernel.shape[2], *sizes, requires_grad=True)
     pull_back = partial(adjoint, unit.apply(origin), origin)
-    tolerance, max_steps = (1e-10, 400) if refine else (1e-5, 80) if _cost(layer) < _CHEAP else (6e-4, 40)
+    tolerance, max_steps = (
+        (1e-10, 400) if refine else (1e-5, 80) if _cost(layer) < budget.CHEAP_PRODUCT else (6e-4, 40)
+    )
 
     def is_close(ritz: Ritz) -> bool:
         # Near the edge of a dense spectrum, what is left to gain is about the latest gain times the steps.

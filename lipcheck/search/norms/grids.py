@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lipcheck import deadline
+from lipcheck import budget, deadline
 from lipcheck.graph import Answer
 from lipcheck.search.norms.lanczos import lanczos, noise
 from lipcheck.search.norms.levels import top_vector
@@ -16,31 +16,13 @@ from lipcheck.spectral.axis import Ring
 from lipcheck.spectral.cholesky import Family, squared_norms
 from lipcheck.spectral.conv import Refinement
 from lipcheck.spectral.fourier import GridPoints
-from lipcheck.spectral.grid import COARSEST, FINEST, Grid
+from lipcheck.spectral.grid import COARSEST, Grid
 from lipcheck.spectral.interpolation import node_count
 from lipcheck.spectral.symbol import lattice
 
 
-@dataclass(frozen=True)
-class _GridLimits:
-    """Limits on one proof. They count work, so that results repeat."""
-
-    resolution: float
-    entries: int
-    flops: float
-    overshoot: float
-    """How far a costly covering grid may rise above the supremum before a finer one is worth its cost."""
-
-
-_USUAL = _GridLimits(resolution=64, entries=2**22, flops=2.5e10, overshoot=1e-3)
-_REFINED = _GridLimits(resolution=FINEST, entries=2**24, flops=3e11, overshoot=1e-6)
-_LATE = _GridLimits(resolution=16, entries=2**20, flops=2e9, overshoot=1e-2)
-_LEAST_TO_REFINE = 1e10
-_TRIAL_RESOLUTION = 20
-
-
 def _refines(proposer: Proposer) -> bool:
-    return proposer.effort.refine and deadline.affordable() > _LEAST_TO_REFINE
+    return proposer.effort.refine and deadline.affordable() > budget.LEAST_WORK_TO_REFINE
 
 
 @propose.register
@@ -50,15 +32,13 @@ def _refinement(question: Refinement, proposer: Proposer, path: str) -> Answer:
 
 @propose.register
 def _grid_points(question: GridPoints, proposer: Proposer, path: str) -> Answer:
-    budget, kernel = (
-        _REFINED if _refines(proposer) else _LATE if proposer.is_late else _USUAL,
-        question.kernel,
-    )
+    plain, kernel = budget.LATE_GRID if proposer.is_late else budget.USUAL_GRID, question.kernel
+    limits = budget.REFINED_GRID if _refines(proposer) else plain
     if question.grams_on:
-        grid = _affordable(question, budget, proposer.effort.seed)
+        grid = _affordable(question, limits, proposer.effort.seed)
     else:
-        most = budget.entries / math.prod(kernel.shape[:3])
-        grid = _planned(kernel.shape[3:], question.rings, budget.resolution, most)
+        most = limits.entries / math.prod(kernel.shape[:3])
+        grid = _planned(kernel.shape[3:], question.rings, limits.resolution, most)
     proposer.notes[path] = grid
     return {"points": torch.tensor(grid.points)}
 
@@ -72,27 +52,27 @@ def _planned(taps: Sequence[int], rings: Sequence[Ring], resolution: float, limi
     return _planned(taps, rings, max(COARSEST, 0.9 * resolution), limit)
 
 
-def _affordable(question: GridPoints, budget: _GridLimits, seed: int) -> Grid:
+def _affordable(question: GridPoints, limits: budget.GridLimits, seed: int) -> Grid:
     """Try one grid, and change it if it needs too many factorizations or is needlessly coarse."""
     kernel, rings = question.kernel, question.rings
     assert question.grams_on
     taps, order, nodes = kernel.shape[3:], min(kernel.shape[1:3]), node_count(kernel)
-    most = budget.entries / (len(kernel) * nodes)
-    affordable = budget.flops / (len(kernel) * order**2 * (1.4 * order + 4 * nodes + 300))
-    grid = _planned(taps, rings, budget.resolution, most)
+    most = limits.entries / (len(kernel) * nodes)
+    affordable = limits.flops / (len(kernel) * order**2 * (1.4 * order + 4 * nodes + 300))
+    grid = _planned(taps, rings, limits.resolution, most)
     if grid.count <= (affordable / 8 if any(grid.covering) else 4 * affordable):
         return grid
     if any(grid.covering):
-        grid = _planned(taps, rings, _TRIAL_RESOLUTION, most)
+        grid = _planned(taps, rings, budget.TRIAL_RESOLUTION, most)
     family, _ = question.grams_on(grid)
     peak, index = _guess_peak(family, seed)
     contenders = 1 + int((family.ceilings > peak).sum())
-    resolution = budget.resolution
+    resolution = limits.resolution
     if any(grid.covering):
         reached = top_singular(kernel, peak_near(grid, index), seed).value
         # The overshoot falls with the square of the resolution.
-        excess = max(1.0, (math.sqrt(peak) - reached) / (budget.overshoot * math.sqrt(peak)))
-        resolution = min(resolution, _TRIAL_RESOLUTION * math.sqrt(excess))
+        excess = max(1.0, (math.sqrt(peak) - reached) / (limits.overshoot * math.sqrt(peak)))
+        resolution = min(resolution, budget.TRIAL_RESOLUTION * math.sqrt(excess))
     elif contenders <= 4 * affordable:
         return grid
     other = _planned(taps, rings, resolution, min(most, grid.count * affordable / contenders))

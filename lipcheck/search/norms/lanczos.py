@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_BASIS_ENTRIES = 2**25
+from lipcheck import budget
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def lanczos(
 
     A basis that outgrows its memory restarts from the best vector so far.
     """
-    capacity = min(max_steps, start.numel(), max(8, min(160, _BASIS_ENTRIES // start.numel())))
+    capacity = min(max_steps, start.numel(), max(8, min(160, budget.LANCZOS_ENTRIES // start.numel())))
     basis = start.new_empty(capacity, start.numel())
     basis[0] = start.reshape(-1) / length(start)
     diagonal: list[float] = []

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lipcheck import budget
 from lipcheck.graph import Answer
 from lipcheck.rounding import error_of
 from lipcheck.search.norms.lanczos import lanczos, noise
 from lipcheck.search.proposer import Proposer, propose
 from lipcheck.spectral.cholesky import Level, margin
-
-_SMALL = 96  # up to this order a full eigendecomposition is cheaper than Lanczos
-_LARGE = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,9 +39,9 @@ def _level(question: Level, proposer: Proposer, path: str) -> Answer:
 
 
 def _top_vector(matrix: Tensor, care: int, seed: int) -> Tensor:
-    if len(matrix) <= _SMALL or care > 1:
+    if len(matrix) <= budget.SMALL_ORDER or care > 1:
         return torch.linalg.eigh(matrix).eigenvectors[:, -1]
-    tolerance = 1e-13 if care else 5e-8 if len(matrix) <= _LARGE else 8e-5
+    tolerance = 1e-13 if care else 5e-8 if len(matrix) <= budget.LARGE_ORDER else 8e-5
     return top_vector(matrix, tolerance, seed + care)
 
 

@@ -9,7 +9,8 @@ from lipcheck import ops
 from lipcheck.graph.choices import NO_CHOICES, Choices
 from lipcheck.ops import Taps, Window, activations
 from lipcheck.ops.activations import RELU
-from lipcheck.proof.paths import L1, L2, LINF
+from lipcheck.proof.ellipsoid.tail import Tail, tail_bound
+from lipcheck.proof.paths import L1, L2, LINF, along_paths
 from lipcheck.proof.questions.absolute import absolute_jacobian
 from lipcheck.proof.questions.bounds import Splits, tree_bound
 from lipcheck.proof.ranges import value_ranges
@@ -34,6 +35,13 @@ def _each(problem, choices, truth, *attaining):
 def a_chain_of_rotations(ask):
     graph = graph_of(lambda b, x: chain(b, x, TURN, RELU, TURN), (2,))
     yield from _each(problem_of(graph), ask(), norm(TURN) ** 2, *L2_METHODS)
+
+
+def the_last_rotations_alone(ask):
+    layerwise = layers_of(graph_of(lambda b, x: chain(b, x, TURN, RELU, TURN, RELU, TURN), (2,)), ask())
+    so_far = along_paths(layerwise.graph, layerwise.gains, L2, layerwise.graph.inputs)
+    bound = tail_bound(layerwise, so_far, ask({Tail: {"first": torch.tensor(2)}}), Decimal("inf"))
+    yield above([proved(bound)], norm(TURN) ** 3, CLOSE)
 
 
 def one_input_and_one_output(ask):
