@@ -7,9 +7,11 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import cvxpy
 import numpy as np
+import timm
 import torch
 from eclipse_nn.eclipsE import sdp
 from torch import Tensor, nn
@@ -18,7 +20,6 @@ import lipcheck
 from benchmarks.harness import Row, print_table, timed
 from lipcheck.progress import listen
 
-PUBLISHED = ("acasxu_1_1.onnx", "mnistfc_256x2.onnx")
 SIZES = [(5, 20), (10, 40), (20, 100)]
 """Layers, and neurons in each hidden one."""
 INPUTS, OUTPUTS = 4, 1
@@ -94,6 +95,12 @@ def lipsdp(weights: Sequence[Tensor]) -> float:
     return cvxpy.Problem(cvxpy.Minimize(square), constraints).solve(cvxpy.SCS, eps=1e-6) ** 0.5
 
 
+def _published(name: str, model: Path | nn.Module, best: float | None = None, **options: Any) -> Row:
+    seconds, found = timed(lambda: lipcheck.estimate(model, tight=True, **options).network)
+    peer, note = "The best known" if best else "Product", f"{seconds:.0f} s; product {found.product:.3g}"
+    return Row(f"Bound of --tight on {name}", peer, found.upper, best or found.product, unit="", note=note)
+
+
 def rows() -> Iterable[Row]:
     ours(random_weights(2, 2))  # Lazy imports are no part of the comparison.
     for layers, width in SIZES:
@@ -112,11 +119,11 @@ def rows() -> Iterable[Row]:
             yield Row(f"Bound of {work}", "LipSDP in cvxpy", bound, their_bound, at_most=1.005, unit="")
     if folder := os.environ.get("LIPCHECK_CORPUS"):
         with Path(folder, "INDEX.tsv").open() as index:
-            published = [row for row in csv.DictReader(index, delimiter="\t") if row["file"] in PUBLISHED]
+            published = [row for row in csv.DictReader(index, delimiter="\t") if row["best_known"]]
         for row in published:
-            found = lipcheck.estimate(Path(folder, row["file"]), tight=True).network
-            work, note = f"Bound of --tight on {row['file']}", f"product of norms {found.product:.3g}"
-            yield Row(work, "The best known", found.upper, float(row["best_known"]), unit="", note=note)
+            yield _published(row["file"], Path(folder, row["file"]), float(row["best_known"]))
+    resnet = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    yield _published("ResNet-18", resnet, input_shape=(1, 3, 224, 224))
 
 
 if __name__ == "__main__":

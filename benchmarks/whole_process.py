@@ -12,7 +12,7 @@ import lipcheck
 from benchmarks.harness import FIRST_RELEASE, ROOT, Row, isolated, print_table, process, release, timed
 
 ESTIMATE = ["-m", "lipcheck", "estimate", "--format", "json"]
-CORPUS = ("acasxu_1_1", "mnistfc_256x2", "cifar_resnet2b")
+CORPUS = ("acasxu_1_1", "arch_tora", "mnistfc_256x2", "cifar_resnet2b", "cgan_32", "vit_pgd")
 SVD_SCRIPT = """
 import sys, torch
 from benchmarks.layer_norms import svd_per_frequency

@@ -99,7 +99,7 @@ FEWEST_PASSES = 16
 INTERVAL_PASSES = 8
 """What the intervals and one backward bound cost."""
 ZONOTOPE_SHARE = 0.3
-OUTLINE_PIECES = 15
+POLYGON_PIECES = 15
 NEWTON_STEPS, SQUARINGS, PERRON_STEPS = 3, 3, 6
 """To share a row between a ball and its box, for an ellipsoid's longest axis, and for a cell's l2 norm."""
 MOST_SLACK = 5e-4

@@ -24,7 +24,7 @@ def say(message: str) -> None:
     print("\n  ".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
 
 
-class _Bar:
+class _ProgressBar:
     """One bar for the task at hand. Short work finishes before it appears."""
 
     def __init__(self, stack: ExitStack) -> None:
@@ -73,5 +73,5 @@ class _Log:
 def progress_bars(shown: bool) -> Iterator[None]:
     with ExitStack() as stack:
         if shown:
-            stack.enter_context(listen(_Bar(stack) if sys.stderr.isatty() else _Log()))
+            stack.enter_context(listen(_ProgressBar(stack) if sys.stderr.isatty() else _Log()))
         yield

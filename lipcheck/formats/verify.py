@@ -51,13 +51,15 @@ def verify(
     generator = torch.Generator().manual_seed(_SEED)
     drawn = samples_for(graph, input_range, generator)
     samples = [[admissible(v, x.to(dtype)) for v, x in zip(graph.inputs, xs, strict=True)] for xs in drawn]
-    checks = [_Check(value, True) for value in graph.outputs] + [_Check(value, False) for value in inner]
+    checks = [_Compared(value, True) for value in graph.outputs] + [
+        _Compared(value, False) for value in inner
+    ]
     with torch.no_grad():
         theirs = [
             [check.reduced(y) for check, y in zip(checks, original(*map(torch.clone, sample)), strict=True)]
             for sample in samples
         ]
-        trials = [_Trial(graph, checks, sample, dtype, generator) for sample in samples]
+        trials = [_SampleRun(graph, checks, sample, dtype, generator) for sample in samples]
         behind_jumps = _behind_jumps(graph)
         unchecked = []
         # Inner values come first, so that an error names the place where the two part.
@@ -105,7 +107,7 @@ def _digest_weights(count: int) -> tuple[Tensor, ...]:
 
 
 @dataclass(frozen=True)
-class _Check:
+class _Compared:
     value: Value
     whole: bool
     """Whether it is compared entry by entry, or else by its digest."""
@@ -116,13 +118,13 @@ class _Check:
         return y.detach().cpu().double().flatten() if self.whole else digest(y)
 
 
-class _Trial:
+class _SampleRun:
     """The graph's outputs for one sample. Rounding is only studied if a quick run does not agree."""
 
     def __init__(
         self,
         graph: Graph,
-        checks: Sequence[_Check],
+        checks: Sequence[_Compared],
         sample: list[Tensor],
         dtype: torch.dtype,
         generator: torch.Generator,
@@ -130,10 +132,10 @@ class _Trial:
         self.graph, self.sample, self.limits, self.generator = graph, sample, torch.finfo(dtype), generator
         self.checks = set(checks)
         self.quick = self._run(torch.promote_types(dtype, torch.float32))
-        self.precise: list[dict[_Check, Tensor | None]] = []
+        self.precise: list[dict[_Compared, Tensor | None]] = []
         self.overflows = False
 
-    def error(self, check: _Check, expected: Tensor | None, change: float) -> float | None:
+    def error(self, check: _Compared, expected: Tensor | None, change: float) -> float | None:
         """0 for agreement, None where nothing can be compared, or else the size of the difference."""
         quick = self.quick.get(check)
         if expected is None or quick is None:
@@ -158,13 +160,13 @@ class _Trial:
                 return None
         return gap
 
-    def _run(self, dtype: torch.dtype, *, noisy: bool = False) -> dict[_Check, Tensor | None]:
+    def _run(self, dtype: torch.dtype, *, noisy: bool = False) -> dict[_Compared, Tensor | None]:
         """Every compared value that does not stand behind a node that cannot run."""
         live = {value: x.to(dtype) for value, x in zip(self.graph.inputs, self.sample, strict=True)}
-        found: dict[_Check, Tensor | None] = {}
+        found: dict[_Compared, Tensor | None] = {}
 
         def note(value: Value) -> None:
-            for check in self.checks.intersection([_Check(value, True), _Check(value, False)]):
+            for check in self.checks.intersection([_Compared(value, True), _Compared(value, False)]):
                 found[check] = check.reduced(live.get(value))
 
         for value in self.graph.inputs:

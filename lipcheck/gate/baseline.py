@@ -23,7 +23,7 @@ _UNCHANGED = 5e-5
 Upper = Annotated[float, Field(ge=0, strict=True)] | Literal["inf"] | None
 
 
-class _Network(BaseModel):
+class _SavedNetwork(BaseModel):
     status: str
     upper: Upper
     log10_upper: Annotated[float, Field(allow_inf_nan=False)] | None = None
@@ -31,12 +31,12 @@ class _Network(BaseModel):
     first_upper: Upper = None
 
 
-class _Layer(BaseModel):
+class _SavedLayer(BaseModel):
     name: str
     upper: Upper
 
 
-class _Options(BaseModel):
+class _SavedOptions(BaseModel):
     """A key that is missing has its default."""
 
     model_config = ConfigDict(extra="allow")
@@ -46,7 +46,7 @@ class _Options(BaseModel):
     gap: float | None = None
 
 
-class _Source(BaseModel):
+class _SavedSource(BaseModel):
     path: str | None = None
     sha256: str | None = None
 
@@ -55,11 +55,11 @@ class Baseline(BaseModel):
     """The part of a report that a comparison reads. The rest may change between releases."""
 
     path: str | None
-    network: _Network
-    layers: list[_Layer]
+    network: _SavedNetwork
+    layers: list[_SavedLayer]
     input_shapes: dict[str, list[int]]
-    options: _Options
-    model: _Source = _Source()
+    options: _SavedOptions
+    model: _SavedSource = _SavedSource()
 
     @classmethod
     def of(cls, source: str | Path | Report | Mapping[str, Any]) -> Baseline:

@@ -95,7 +95,7 @@ class NeuralODE(nn.Module):
         if x.numel() == 0 or (time == 0 and not learnt):
             return x.clone()
         solve = _Solve(self.f, time, self.tolerance(x.dtype), self.resolution, x)
-        end = _Adjoint.apply(
+        end = _AdjointMethod.apply(
             solve, solve.run(x.detach().to(working_dtype(x.dtype))), x, *solve.reads.values()
         )
         if isinstance(t1, Tensor) and learnt:
@@ -357,7 +357,7 @@ class _Solve:
             ) from error
 
 
-class _Adjoint(torch.autograd.Function):
+class _AdjointMethod(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, solve: _Solve, end: Tensor, x: Tensor, *reads: Tensor) -> Tensor:
         ctx.solve = solve

@@ -38,7 +38,7 @@ def watch(f: Map, z: Tensor, product: Tensor) -> tuple[Tensor, Parts | None]:
 
     The parts are right for z = 0. Only Python is watched, so a solution found from them must be put to f.
     """
-    with _Watcher(z, product) as watcher:
+    with _StateTrail(z, product) as watcher:
         image = f(z)
     if watcher.weight is None:
         return image, None
@@ -50,7 +50,7 @@ def watch(f: Map, z: Tensor, product: Tensor) -> tuple[Tensor, Parts | None]:
     return image, Parts(watcher.weight, injection, watcher.activation, watcher)
 
 
-class _Watcher(Reads):
+class _StateTrail(Reads):
     """Follows the state through one product, some sums and one activation. Any other use ends the trail."""
 
     def __init__(self, z: Tensor, product: Tensor) -> None:

@@ -48,8 +48,8 @@ class Normalizing(AlongAxes):
             return length(site.box.least_magnitude.expand(site.shape), self.axes) * (1 - error)
         centre, radius = site.box.centred(site.shape)
         spread = length(centre - centre.mean(self.axes, keepdim=True), self.axes)
-        doubt = length(radius, self.axes) * (1 + error) + 2 * error * length(centre, self.axes)
-        return (spread - doubt).nan_to_num(0.0, 0.0, 0.0).clamp(min=0)
+        lost = length(radius, self.axes) * (1 + error) + 2 * error * length(centre, self.axes)
+        return (spread - lost).nan_to_num(0.0, 0.0, 0.0).clamp(min=0)
 
     def gains(self, site: Site) -> Sequence[Number]:
         return [largest(self._steepness(site))]

@@ -95,8 +95,6 @@ class Averaging(StandIn):
         return [(weight.max() * self.column_sum).expand(shape) for shape in site.shapes]
 
     def image(self, site: Site) -> Box:
-        lo, hi = (
-            min(box.lo.min().item() for box in site.boxes),
-            max(box.hi.max().item() for box in site.boxes),
-        )
+        lo = min(box.lo.min().item() for box in site.boxes)
+        hi = max(box.hi.max().item() for box in site.boxes)
         return Box.of(min(lo, 0.0), max(hi, 0.0))

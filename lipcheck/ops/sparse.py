@@ -174,10 +174,8 @@ def _sums(node: Node) -> Form:
 def stacked(forms: Sequence[Form]) -> Form:
     if len(forms) == 1:
         return forms[0]
-    matrix, sizes = (
-        sparse.vstack([f.matrix for f in forms], "csr"),
-        sparse.vstack([f.sizes for f in forms], "csr"),
-    )
+    matrix = sparse.vstack([f.matrix for f in forms], "csr")
+    sizes = sparse.vstack([f.sizes for f in forms], "csr")
     return Form(matrix, sizes, max(form.roundings for form in forms))
 
 

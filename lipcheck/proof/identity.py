@@ -86,8 +86,8 @@ class _Splitter:
         if isinstance(op, Diagonal):
             x, slope, error = self.splits[node.inputs[0]], _fractions(op.slope), Fraction(op.error)
             rest = x.rest and self._emit(name, op, [x.rest], shape)
-            doubt = abs(slope) * (x.error + (abs(x.c) + x.error) * error)
-            return _IdentityPart(x.index, np.asarray(x.c * slope), np.asarray(doubt), rest)
+            radius = abs(slope) * (x.error + (abs(x.c) + x.error) * error)
+            return _IdentityPart(x.index, np.asarray(x.c * slope), np.asarray(radius), rest)
         if isinstance(op, Add):
             return self._added(name, op, *node.inputs)
         return self._moved(name, op, node) if isinstance(op, Copying) else None

@@ -81,11 +81,9 @@ class GlobalMargins:
         """
         ideal = self.exact_radii(scores, y).amin(1).clamp(max=_WIDEST)
         radii = torch.zeros_like(scores.values).scatter(1, y[:, None], math.inf)
-        rows, ceiling, trial = (
-            (ideal > 0).nonzero()[:, 0],
-            ideal,
-            (budget.FIRST_ROUNDOFF_BALL * ideal).clamp(min=asked),
-        )
+        rows = (ideal > 0).nonzero()[:, 0]
+        ceiling = ideal
+        trial = (budget.FIRST_ROUNDOFF_BALL * ideal).clamp(min=asked)
         blamed: dict[int, Node | None] = {}
         for done in range(budget.ROUNDOFF_TRIALS):
             if not len(rows) or (done and deadline.has_passed()):

@@ -203,10 +203,8 @@ def _from_l2(problem: Problem, layerwise: Layerwise, choices: Choices, tuned: bo
 
 def _body_bound(body: Body, choices: Choices) -> Decimal:
     """The l2 constant of the graph inside an implicit layer, for all inputs. Raises NoBound."""
-    layerwise, varying = (
-        bound_layers(Problem(body.graph), choices, shared=False),
-        [body.graph.inputs[body.varying]],
-    )
+    layerwise = bound_layers(Problem(body.graph), choices, shared=False)
+    varying = [body.graph.inputs[body.varying]]
     product = product_bound(body.graph, layerwise.gains, L2, varying)
     fused = _fusions(layerwise, choices, shared=False)
     return _least(product, _l2_methods(layerwise, fused, varying, choices))[0]

@@ -40,10 +40,8 @@ def needs_fit(chosen: Sequence[Replacement], limit: float | None, samples: Sampl
         if len(each.layers) > 1:
             problem, key = "--collapse changes the function", "collapse"
         elif limit is not None and (upper := proved_gain(each.op)) > limit:
-            problem, key = (
-                f"'{each.name}' has the bound {upper:.5g}, above --limit",
-                "limit",
-            )
+            problem = f"'{each.name}' has the bound {upper:.5g}, above --limit"
+            key = "limit"
         else:
             continue
         if samples is None:

@@ -12,7 +12,7 @@ from lipcheck.report import Certification
 _CURVE_POINTS = 500
 
 
-class _Curve:
+class _Survival:
     """The correct samples that last up to each radius: a proof includes its own, and a flip does not."""
 
     def __init__(self, result: Certification, *, attacked: bool = False) -> None:
@@ -29,7 +29,7 @@ class _Curve:
 
 
 def certification_document(result: Certification) -> ReportPage:
-    curve, attacked = _Curve(result), _Curve(result, attacked=True) if result.attack_radii else None
+    curve, attacked = _Survival(result), _Survival(result, attacked=True) if result.attack_radii else None
     summary = [
         Paragraph(
             f"Certified accuracy is {_percent(result.certified_accuracy)} at radius {nearest(result.radius)} "
@@ -72,7 +72,7 @@ def _percent(share: float, rounded: Callable[[float], int] = math.floor) -> str:
     return f"{rounded(round(share * 1000, 6)) / 10:.1f}%"
 
 
-def _table(curve: _Curve, attacked: _Curve | None, asked: float) -> Table:
+def _table(curve: _Survival, attacked: _Survival | None, asked: float) -> Table:
     """The radius asked for, among round ones that span the samples' own."""
     reach = _finite(curve.radii)[-1:] or [0.0]
     step = float(down(reach[0] / 6, digits=1))
@@ -93,7 +93,7 @@ def _table(curve: _Curve, attacked: _Curve | None, asked: float) -> Table:
     )
 
 
-def _chart(curve: _Curve, attacked: _Curve | None, result: Certification) -> Chart:
+def _chart(curve: _Survival, attacked: _Survival | None, result: Certification) -> Chart:
     widest = max([result.radius, *_finite(curve.radii)])
     end = (
         min(max([widest, *_finite(attacked.radii if attacked else [])]), 4 * widest or math.inf) * 1.03 or 1.0
@@ -111,7 +111,7 @@ def _chart(curve: _Curve, attacked: _Curve | None, result: Certification) -> Cha
     )
 
 
-def _marks(curve: _Curve, end: float) -> list[Mark]:
+def _marks(curve: _Survival, end: float) -> list[Mark]:
     """Each step holds up to its own radius."""
     shown = [radius for radius in curve.radii if radius < end]
     radii = sorted({0.0, *shown[:: len(shown) // _CURVE_POINTS + 1], *shown[-1:], end})

@@ -88,10 +88,8 @@ def baseline_blocks(report: Report) -> list[Block]:
     baseline, network = report.baseline, report.network
     if baseline is None:
         return []
-    before, after = (
-        magnitude(baseline.upper, baseline.log10_upper),
-        magnitude(network.upper, network.log10_upper),
-    )
+    before = magnitude(baseline.upper, baseline.log10_upper)
+    after = magnitude(network.upper, network.log10_upper)
     overall = float(ratio(after, before)) if before and after is not None else None
     rows = [
         (

@@ -44,7 +44,7 @@ def pass_work(plan: Plan) -> float:
     return flat + sum(min(count, torus.fibre_count) * each for torus, (count, each) in tori)
 
 
-class _PowerIteration(nn.Module):
+class _RunningNorm(nn.Module):
     """A layer's norm, for a layer that the plan leaves to its scalar rule."""
 
     vector: Tensor
@@ -83,7 +83,7 @@ class EllipsoidBound(nn.Module):
         self.splits = nn.ParameterDict({k: torch.zeros(()) for k, s in steps.items() if isinstance(s, Share)})
         scalar = {k: graph.producers.get(s.into) for k, s in steps.items() if isinstance(s, Combine)}
         layers = {k: node for k, node in scalar.items() if node and isinstance(node.op, Weighted)}
-        self.norms = nn.ModuleDict({k: _PowerIteration(node, self.random) for k, node in layers.items()})
+        self.norms = nn.ModuleDict({k: _RunningNorm(node, self.random) for k, node in layers.items()})
         pooled = {step.space.torus for step in plan.steps if isinstance(step, Pool)}
         self.samplers: dict[Torus | None, Sampler] = {
             torus: Sampler(torus, count, any_size=any_size, pooled=torus in pooled)

@@ -134,10 +134,8 @@ class Trainer:
 
     def _step(self, goal: float, pace: float) -> Reading:
         objective, constants, rows = self.objective, self.weights.constants(), self._rows(self.batch)
-        outputs, log_bound = (
-            run_flat(graph_with(objective.graph, constants), objective.points[rows]),
-            self.bound(constants),
-        )
+        outputs = run_flat(graph_with(objective.graph, constants), objective.points[rows])
+        log_bound = self.bound(constants)
         moves, multipliers = [*self.weights.moves], [*self.bound.parameters()]
         loss_by_stretch, *loss_by = _gradients(
             objective.loss(outputs, rows), [self.weights.stretches, *moves]

@@ -85,11 +85,11 @@ def test_lines_and_secants_hold_a_curve(curve):
         function(curve, (60,), "cpu"),
         ends[0].lerp(ends[1], torch.linspace(0, 1, 401).double()[:, None]),
     )
-    outline, y = rule.outline(*ends), curve.fn(x)
+    polygon, y = rule.polygon(*ends), curve.fn(x)
     spare = 1e-12 * y.abs().amax(0) + 1e-15
     slope = numbers(1, 1, 60)
-    assert ((outline.low - slope * outline.x).amin(0) <= y - slope * x + spare).all()
-    assert ((outline.high - slope * outline.x).amax(0) >= y - slope * x - spare).all()
+    assert ((polygon.low - slope * polygon.x).amin(0) <= y - slope * x + spare).all()
+    assert ((polygon.high - slope * polygon.x).amax(0) >= y - slope * x - spare).all()
     (lower, below), (upper, above) = rule.lines(*ends)
     assert ((lower * x + below - spare <= y) & (y <= upper * x + above + spare)).all()
     slope, offset, radius = rule.band(*ends)

@@ -33,7 +33,7 @@ RADIUS_LAST = re.compile(r"centred|relu_chord")
 
 NO_BOUNDS = {
     "proof.ellipsoid.spaces Torus.shares": "weights of a sum",
-    "proof.engine.outlines Outline.slopes": "any slopes will do, as the offsets are found from them",
+    "proof.engine.polygons Polygon.slopes": "any slopes will do, as the offsets are found from them",
     "proof.questions.cells SplitSpace.roots": "cells, which are numbered by where their ends are not 0",
     "spectral.cholesky factor_below": "a Cholesky factor",
 }

@@ -147,10 +147,8 @@ def _load(module: nn.Module, state: StateDict, subject: str) -> None:
     versions = getattr(own, "_metadata", {})
     tensors._metadata = {name: {"version": each.get("version")} for name, each in versions.items()}
     if misshapen:
-        missing, unexpected = (
-            [key for key in own if key not in state],
-            [key for key in state if key not in own],
-        )
+        missing = [key for key in own if key not in state]
+        unexpected = [key for key in state if key not in own]
     else:
         missing, unexpected = module.load_state_dict(tensors, strict=False)
         missing = _untied(missing, module, state)

@@ -154,10 +154,8 @@ def through(
         builder.begin(f"after {link.name}")
         # Past the last layer a bias changes no slope, and only has to keep the outputs unknown.
         if link.bias is None and not (hidden and step is None and link is links[-1]):
-            x, hidden = (
-                builder.activation(Shifted.of(step if isinstance(step, Curve) else _IDENTITY), x),
-                True,
-            )
+            x = builder.activation(Shifted.of(step if isinstance(step, Curve) else _IDENTITY), x)
+            hidden = True
         elif isinstance(step, Curve):
             x = builder.activation(step, x)
         if isinstance(step, Softmax):

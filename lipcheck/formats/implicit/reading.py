@@ -99,11 +99,9 @@ class Places:
         with reporting_damage("The model"):
             document = prepare(_with_stand_ins(skeleton), None)
             translation = Translation(document, interface_of(document, _shaped(skeleton, request)))
-        self.graph, self._scope, self._nodes = (
-            translation.graph(),
-            translation.scope,
-            skeleton.model.graph.node,
-        )
+        self.graph = translation.graph()
+        self._scope = translation.scope
+        self._nodes = skeleton.model.graph.node
 
     def marker(self, name: str, x: Value, z: Value, layer: MonotoneEquilibrium) -> Marker:
         """Several tensors can be one value, as Identity and Cast make no node: take the nearest."""

@@ -31,7 +31,7 @@ _ACTIVATIONS = re.compile(r"(?i)(.*_)?(act|transfer).*")
 _COUNTS = re.compile(r"(?i)(n|num|number)_?(of)?_?(in|out|layer|neuron|hidden).*|.*(size|dim)s?")
 
 
-class _Variable(NamedTuple):
+class _MatVariable(NamedTuple):
     name: str
     """With the structs around it."""
     items: list[tuple[Any, Any]]
@@ -107,11 +107,11 @@ def _flat(name: str, array: np.ndarray) -> np.ndarray:
     return array.reshape(-1) if is_vector else array
 
 
-def _is_text(variable: _Variable) -> bool:
+def _is_text(variable: _MatVariable) -> bool:
     return all(array.dtype.kind == "U" or not array.size for array in variable.arrays)
 
 
-def _tells_sizes(variable: _Variable, variables: list[_Variable]) -> bool:
+def _tells_sizes(variable: _MatVariable, variables: list[_MatVariable]) -> bool:
     """Such as layer_sizes, if its numbers are indeed counts of the network's parts."""
     shapes = [array.shape for each in variables if each.is_named(_WEIGHTS) for array in each.arrays]
     if not (shapes and variable.is_named(_COUNTS)):
@@ -122,12 +122,12 @@ def _tells_sizes(variable: _Variable, variables: list[_Variable]) -> bool:
     return all(counts.issuperset(array.flat) for array in variable.arrays)
 
 
-def _variables(content: dict[str, Any]) -> Iterator[_Variable]:
+def _variables(content: dict[str, Any]) -> Iterator[_MatVariable]:
     for name in content:
         yield from _within(name, [(content, name)])
 
 
-def _within(name: str, items: list[tuple[Any, Any]]) -> Iterator[_Variable]:
+def _within(name: str, items: list[tuple[Any, Any]]) -> Iterator[_MatVariable]:
     """Cells and arrays of structs are opened, and each field of a struct is a variable of its own."""
     plain, cells, fields = [], [], dict[str, list[tuple[Any, Any]]]()
     for holder, index in items:
@@ -141,7 +141,7 @@ def _within(name: str, items: list[tuple[Any, Any]]) -> Iterator[_Variable]:
         elif not array.dtype.names:
             plain.append((holder, index))
     if plain:
-        yield _Variable(name, plain)
+        yield _MatVariable(name, plain)
     if cells:
         yield from _within(name, cells)
     for field, members in fields.items():

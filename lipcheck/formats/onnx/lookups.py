@@ -23,7 +23,7 @@ _ADVICE = (
 
 
 @dataclass(frozen=True, eq=False)
-class _Tokens:
+class _TokenPlaces:
     inputs: frozenset[str]
     """The model's inputs that they come from."""
     places: Tensor | None
@@ -31,11 +31,11 @@ class _Tokens:
 
 
 @dataclass(frozen=True, eq=False)
-class _Lookup:
+class _TableRead:
     name: str
     table: Tensor
     indices: Entry
-    tokens: _Tokens
+    tokens: _TokenPlaces
     result: Value
 
 
@@ -43,15 +43,15 @@ class Lookups:
     """Follows each token from its input to the tables, by its place: all are held at one value."""
 
     def __init__(self) -> None:
-        self._tokens: dict[Entry, _Tokens] = {}
-        self._made: list[_Lookup] = []
+        self._tokens: dict[Entry, _TokenPlaces] = {}
+        self._made: list[_TableRead] = []
         self._count = 0
 
     def add_input(self, name: str, entry: Entry) -> None:
         (const,) = entry.operands
         size = torch.Size(const.shape).numel()
         places = torch.arange(self._count + 1, self._count + size + 1).reshape(const.shape)
-        self._tokens[entry], self._count = _Tokens(frozenset([name]), places), self._count + size
+        self._tokens[entry], self._count = _TokenPlaces(frozenset([name]), places), self._count + size
 
     def follow(self, step: OnnxNode, made: Mapping[str, Entry]) -> None:
         """Note which tokens the node's integer results hold."""
@@ -61,7 +61,7 @@ class Lookups:
         inputs, moved = frozenset().union(*(tokens.inputs for tokens in read)), self._moved(step)
         for place, name in enumerate(step.node.output):
             if name and is_integer(made[name].dtype) and not made[name].values:
-                self._tokens[made[name]] = _Tokens(inputs, moved[place] if moved else None)
+                self._tokens[made[name]] = _TokenPlaces(inputs, moved[place] if moved else None)
 
     def _moved(self, step: OnnxNode) -> list[Tensor] | None:
         """The node run on the tokens' places, if it only moves them."""
@@ -90,7 +90,7 @@ class Lookups:
                 "Export the table with one row each."
             )
         table, indices = step.const(0), step.entry(1)
-        tokens = self._tokens.get(indices, _Tokens(frozenset(), None))
+        tokens = self._tokens.get(indices, _TokenPlaces(frozenset(), None))
         repeats = tokens.places is not None and len(_places(tokens).unique()) < len(_places(tokens))
         tie = "it looks one token up several times" if repeats else ""
         for earlier in self._made:
@@ -100,24 +100,24 @@ class Lookups:
                 return earlier.result, step.b.reshape(earlier.result, (*step[1].shape, *table.shape[1:]))
             tie = f"it and '{earlier.name}' may look some of the same tokens up in one table"
         result = step.b.embedding(table, step[1].shape)
-        self._made.append(_Lookup(step.b.name, table.tensor, indices, tokens, result))
+        self._made.append(_TableRead(step.b.name, table.tensor, indices, tokens, result))
         if not tie:
             return result, result
         return result, step.b.apply(Opaque(step.op, "unsupported", tie + _ADVICE, result.shape), result)
 
 
-def _places(tokens: _Tokens) -> Tensor:
+def _places(tokens: _TokenPlaces) -> Tensor:
     assert tokens.places is not None
     return tokens.places[tokens.places > 0]
 
 
-def _share_tokens(first: _Tokens, second: _Tokens) -> bool:
+def _share_tokens(first: _TokenPlaces, second: _TokenPlaces) -> bool:
     if first.places is None or second.places is None:
         return not (first.inputs and second.inputs and first.inputs.isdisjoint(second.inputs))
     return bool(torch.isin(_places(first), _places(second)).any())
 
 
-def _in_same_order(first: _Tokens, second: _Tokens) -> bool:
+def _in_same_order(first: _TokenPlaces, second: _TokenPlaces) -> bool:
     if first.places is None or second.places is None:
         return False
     return bool(first.places.all()) and first.places.flatten().equal(second.places.flatten())

@@ -41,7 +41,7 @@ def op_for(layer: nn.Module, example: Tensor, record: Record, path: str = "") ->
         return _balance(layer, example, record, path)
     if isinstance(layer, FixedPoint):
         state = layer.zero_state(example)
-        return Contraction(_nested(_Function(layer.f), [state, example], record), path)
+        return Contraction(_nested(_WithFixedArguments(layer.f), [state, example], record), path)
     if isinstance(layer, NeuralODE):
         return _flow(layer, example, record, path)
     return _programme(layer, tuple(example.shape))
@@ -91,7 +91,7 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True)
 
 
-class _Function(nn.Module):
+class _WithFixedArguments(nn.Module):
     """Gives f fixed arguments, whatever it calls its own, and lets it be a plain function."""
 
     def __init__(self, f: Callable[..., Tensor]) -> None:
@@ -135,10 +135,8 @@ def _nested(f: nn.Module, examples: Sequence[Tensor], record: Record) -> Graph:
 def _balance(layer: Equilibrium, example: Tensor, record: Record, path: str) -> Op:
     """U and b are recorded, so that hooks and parametrizations on them count."""
     drive = record(layer.input, [example])
-    dense, activation = (
-        drive.nodes[0].op if len(drive.nodes) == 1 else None,
-        Nonlinearity.of_module(layer.activation),
-    )
+    dense = drive.nodes[0].op if len(drive.nodes) == 1 else None
+    activation = Nonlinearity.of_module(layer.activation)
     if (
         not isinstance(dense, Dense)
         or activation is None

@@ -61,7 +61,7 @@ class StorageLayout:
 
 
 @dataclass
-class _Region:
+class _Writes:
     writes: list[tuple[StorageLayout, Slot | Const]]
     views: dict[StorageLayout, Slot] = field(default_factory=dict)
     """What has been read since the last write."""
@@ -70,13 +70,13 @@ class _Region:
 class Memory:
     def __init__(self, constants: Constants, steps: list[TapeStep], place: Callable[[str], CallSite]) -> None:
         self._constants, self._steps, self._place = constants, steps, place
-        self._regions: WeakKeyDictionary[UntypedStorage, _Region] = WeakKeyDictionary()
+        self._regions: WeakKeyDictionary[UntypedStorage, _Writes] = WeakKeyDictionary()
         self.outer: Memory | None = None
         """That of the model, while one of its parts is recorded."""
         self.trespassed = False
         """Whether the part has touched what depends on the model's input there."""
 
-    def _region(self, tensor: Tensor) -> _Region | None:
+    def _region(self, tensor: Tensor) -> _Writes | None:
         storage = storage_of(tensor)
         self.trespassed |= self.outer is not None and self.outer.depends_on_input(tensor)
         return None if storage is None else self._regions.get(storage)
@@ -107,7 +107,7 @@ class Memory:
     def bind(self, tensor: Tensor, slot: Slot) -> None:
         """Note an operator's result: new memory, or a view of what is known."""
         layout = StorageLayout.of(tensor)
-        region = self._regions.setdefault(tensor.untyped_storage(), _Region([(layout, slot)]))
+        region = self._regions.setdefault(tensor.untyped_storage(), _Writes([(layout, slot)]))
         region.views.setdefault(layout, slot)
 
     def adopt(self, tensor: Tensor) -> Slot:
@@ -129,13 +129,13 @@ class Memory:
         if not self.depends_on_input(tensor) and not _fills_storage(tensor):
             flat = tensor.new_empty(0).set_(tensor.untyped_storage())
             around = Const(flat.clone())
-            self._regions[tensor.untyped_storage()] = _Region([(StorageLayout.of(flat), around)])
+            self._regions[tensor.untyped_storage()] = _Writes([(StorageLayout.of(flat), around)])
 
     def write(self, tensor: Tensor, slot: Slot) -> None:
         layout, region = StorageLayout.of(tensor), self._region(tensor)
         earlier = [] if region is None or _fills_storage(tensor) else region.writes
         kept = [write for write in earlier if write[0] != layout]
-        self._regions[tensor.untyped_storage()] = _Region([*kept, (layout, slot)], {layout: slot})
+        self._regions[tensor.untyped_storage()] = _Writes([*kept, (layout, slot)], {layout: slot})
 
 
 def _fills_storage(tensor: Tensor) -> bool:

@@ -200,7 +200,7 @@ def _is_same(a: Tape, b: Tape) -> bool:
 
 def _refusal(root: nn.Module, path: str, part: _Submodule, reason: str) -> ModuleGraph:
     tape, reading = part.distinct[0]
-    tape.doubt("call", reason, path)
+    tape.escape_first("call", reason, path)
     return replace(reading, graph=TapeTranslation(tape, root.get_submodule(path), path).graph)
 
 

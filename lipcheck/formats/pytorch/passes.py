@@ -153,9 +153,9 @@ class Passes:
         if closed:
             tape.steps.append(Escape(place=CallSite("output"), label="output", reason=_CLOSED.format(closed)))
         if randomness != outside_randomness():
-            tape.doubt("random", "the model draws from Python's or numpy's random numbers")
+            tape.escape_first("random", "the model draws from Python's or numpy's random numbers")
         if recorder.memory.trespassed:
-            tape.doubt("context", _READS_MORE, self.path)
+            tape.escape_first("context", _READS_MORE, self.path)
         return [tensor for tensor, _ in results.values()]
 
     def outputs(self, call: Invocation, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -175,7 +175,7 @@ class Passes:
         self.consulted, self.folded = recorder.consulted, recorder.folded
         self.counters = Counters(self.module, self.path, self._used(recorder.tape))
         if script_lists_tensors(self.module):
-            recorder.tape.doubt("tolist", LEAVES_TORCH)
+            recorder.tape.escape_first("tolist", LEAVES_TORCH)
         if self.nesting:
             self.constants.recall_all()
         return recorder.tape
@@ -207,7 +207,7 @@ class Passes:
             except (InputMismatch, Unrepeatable):
                 pass
         if changed:
-            first.doubt(
+            first.escape_first(
                 "state", f"'{changed[0]}' changes with each call, so a later call may act differently"
             )
             raise Unrepeatable

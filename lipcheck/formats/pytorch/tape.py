@@ -142,7 +142,7 @@ class Tape:
     def copy(self) -> Tape:
         return Tape(self.inputs, list(self.steps), self.outputs)
 
-    def doubt(self, label: str, reason: str, path: str = "") -> None:
+    def escape_first(self, label: str, reason: str, path: str = "") -> None:
         """Put an escape ahead of everything."""
         self.steps.insert(0, Escape(place=CallSite(path or label), label=label, reason=reason))
 

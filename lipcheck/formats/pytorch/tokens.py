@@ -27,7 +27,7 @@ _TIED = (
 
 
 @dataclass(frozen=True, eq=False)
-class _Origin:
+class _TokenNumbers:
     """The tokens of all inputs are numbered from 1. A 0 stands for a constant."""
 
     behind: frozenset[int]
@@ -38,8 +38,8 @@ class _Origin:
     """Whether each entry is that very token."""
 
     @staticmethod
-    def at(places: Tensor, copied: bool) -> _Origin:
-        return _Origin(frozenset(places.unique().tolist()) - {0}, places, copied)
+    def at(places: Tensor, copied: bool) -> _TokenNumbers:
+        return _TokenNumbers(frozenset(places.unique().tolist()) - {0}, places, copied)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ _Rows = tuple[list[_TokenInput], list[int] | None]
 
 class Tokens:
     def __init__(self, emitter: Emitter, inputs: Mapping[str, Slot]) -> None:
-        self.emitter, self.origins = emitter, dict[Slot, _Origin]()
+        self.emitter, self.origins = emitter, dict[Slot, _TokenNumbers]()
         self.sources: list[_TokenInput] = []
         self.lookups: list[tuple[Callable[..., Tensor], list[Value]] | None] = []
         """How each result comes from inputs of the graph."""
@@ -67,12 +67,13 @@ class Tokens:
         for slot in inputs.values():
             if slot.tokens:
                 end = start + math.prod(slot.shape)
-                self.origins[slot], start = _Origin.at(torch.arange(start, end).view(slot.shape), True), end
+                self.origins[slot] = _TokenNumbers.at(torch.arange(start, end).view(slot.shape), True)
+                start = end
         self.end = start
 
-    def _origin(self, slot: Slot) -> _Origin:
+    def _origin(self, slot: Slot) -> _TokenNumbers:
         """Tokens that came out of a step beside real results may depend on any token."""
-        return self.origins.get(slot) or _Origin(frozenset(range(1, self.end)))
+        return self.origins.get(slot) or _TokenNumbers(frozenset(range(1, self.end)))
 
     def follow(self, step: TapeStep) -> None:
         """Take a step whose results come from tokens alone."""
@@ -82,13 +83,13 @@ class Tokens:
         for index, slot in enumerate(step.results):
             if slot.dtype == torch.bool:
                 # Position tables are indexed by a count of the tokens that are no padding.
-                self.origins[slot] = _Origin.at(torch.zeros(slot.shape, dtype=torch.long), False)
+                self.origins[slot] = _TokenNumbers.at(torch.zeros(slot.shape, dtype=torch.long), False)
             elif moved is not None:
                 narrowed = any(slot.dtype.itemsize < min(4, each.dtype.itemsize) for each in step.operands)
                 copied = _only_copies(step) and not narrowed and all(each.copied for each in operands)
-                self.origins[slot] = _Origin.at(moved[index], copied)
+                self.origins[slot] = _TokenNumbers.at(moved[index], copied)
             else:
-                self.origins[slot] = _Origin(behind)
+                self.origins[slot] = _TokenNumbers(behind)
 
     def _moved(self, step: TapeStep) -> list[Tensor] | None:
         """The step, done on the tokens' numbers, if each entry of its results depends on one token."""

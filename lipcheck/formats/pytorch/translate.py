@@ -63,10 +63,10 @@ class TapeTranslation:
             if not slot.tokens
         }
         self.values = {slot: each for slot, each in self.known.items() if isinstance(each, Value)}
-        """Each slot's value as it was made, before any escape cast doubt on it."""
-        self.doubt: Operand | None = None
+        """Each slot's value as it was made, before it was made to depend on an escape."""
+        self.last_escape: Operand | None = None
         """The node of the latest escape. Whatever is computed after an escape is made to depend on one."""
-        self.doubted: set[Operand] = set()
+        self.tainted: set[Operand] = set()
         self.escapes: set[tuple[str, str]] = set()
         self.deciding: dict[Slot, list[Slot]] = {}
         """For each mask or index, and whatever comes from those alone, the real tensors behind it."""
@@ -88,9 +88,9 @@ class TapeTranslation:
             self._take(step)
         self.emitter.begin("output")
         outputs = {name: self._operand(output) for name, output in self.tape.outputs.items()}
-        if self.doubt is not None:
-            outputs = {name: self._with_doubt(each) for name, each in outputs.items()} or {
-                "output": self.doubt
+        if self.last_escape is not None:
+            outputs = {name: self._after_escape(each) for name, each in outputs.items()} or {
+                "output": self.last_escape
             }
         if not outputs:
             raise ModelError("The model returns no real tensor. Wrap it in a module that returns one.")
@@ -136,8 +136,8 @@ class TapeTranslation:
             decided = bool(operands) and all(slot in self.deciding for slot in operands)
             discrete = [slot for slot in step.results if decided or not slot.dtype.is_floating_point]
             self.deciding |= dict.fromkeys(discrete, self._real_operands(step))
-            if self.doubt is not None and not self.doubted.isdisjoint(leaves(_operands(arguments))):
-                self.doubted.update(results)
+            if self.last_escape is not None and not self.tainted.isdisjoint(leaves(_operands(arguments))):
+                self.tainted.update(results)
 
     def _real_operands(self, step: TapeStep) -> list[Slot]:
         """The comparison that steers a branch is part of the branch, and no obstacle of its own."""
@@ -165,16 +165,18 @@ class TapeTranslation:
             return leaf
         if leaf not in self.known:
             self.known[leaf] = self._unknown("tokens", _FROM_TOKENS, leaf.shape, [])
-        if self.doubt is not None and self.known[leaf] not in self.doubted:
+        if self.last_escape is not None and self.known[leaf] not in self.tainted:
             self.emitter.begin("unrecorded")
-            self.known[leaf], self.place = self._with_doubt(self.known[leaf]), CallSite("")
+            self.known[leaf], self.place = self._after_escape(self.known[leaf]), CallSite("")
         return self.known[leaf]
 
-    def _with_doubt(self, operand: Operand) -> Operand:
-        assert self.doubt is not None
-        doubted = self.emitter.move("unrecorded", lambda x, _: x, self.emitter.as_value(operand), self.doubt)
-        self.doubted.add(doubted)
-        return doubted
+    def _after_escape(self, operand: Operand) -> Operand:
+        assert self.last_escape is not None
+        tainted = self.emitter.move(
+            "unrecorded", lambda x, _: x, self.emitter.as_value(operand), self.last_escape
+        )
+        self.tainted.add(tainted)
+        return tainted
 
     def _unknown(self, label: str, reason: str, shape: tuple[int, ...], operands: list[Operand]) -> Operand:
         """A node with no bound that cannot run. It reads the inputs, so it never passes for constant."""
@@ -186,11 +188,9 @@ class TapeTranslation:
             self.escapes.add((step.place.name, step.reason))
             operands = [self.known[slot] for slot in self._real_operands(step) if slot in self.known]
             self.emitter.begin(step.place.name)
-            earlier = [] if self.doubt is None else [self.doubt]
-            self.doubt, self.place = (
-                self._unknown(step.label, step.reason, (), operands + earlier),
-                CallSite(""),
-            )
+            earlier = [] if self.last_escape is None else [self.last_escape]
+            self.last_escape = self._unknown(step.label, step.reason, (), operands + earlier)
+            self.place = CallSite("")
 
     def _call(self, call: Call, arguments: dict[str, Any]) -> list[Operand]:
         name = schema_of(call.operator).name

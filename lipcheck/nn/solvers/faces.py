@@ -107,11 +107,9 @@ class Faces:
         noise, zero = self._response_to_rounding(point, x, b, h), x.new_zeros(())
         # Only a correction that is more than rounding needs the same again.
         for _ in range(0 if (size <= 1e-13 * point.z.abs().amax(1))[self.independent].all() else 2):
-            point, before, noise = (
-                self._onto(point, b, h),
-                self._onto(before, b, h),
-                self._onto(noise, zero, zero),
-            )
+            point = self._onto(point, b, h)
+            before = self._onto(before, b, h)
+            noise = self._onto(noise, zero, zero)
         spread = self._response_to_rounding(point, None, b, h)
         parts = [(point.z - before.z, noise.z, spread.z), (change.equal, noise.equal, spread.equal)]
         parts.append((change.unequal, noise.unequal, spread.unequal))

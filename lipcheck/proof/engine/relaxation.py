@@ -18,8 +18,8 @@ from lipcheck import budget
 from lipcheck.graph.box import TINY
 from lipcheck.graph.linear import IDENTITY
 from lipcheck.graph.patches import ReceptiveField
-from lipcheck.proof.engine.outlines import Outline
 from lipcheck.proof.engine.patches import Patches
+from lipcheck.proof.engine.polygons import Polygon
 from lipcheck.proof.engine.program import AffineStep, ElementwiseStep, Program, sources_of
 from lipcheck.proof.engine.regions import Regions
 from lipcheck.proof.engine.rules import Line, Rule
@@ -83,9 +83,9 @@ class Envelope:
         return columns.repeat_interleave(len(self.lo) // len(columns), 0)
 
     @cached_property
-    def outline(self) -> Outline:
+    def polygon(self) -> Polygon:
         """Of the columns."""
-        return self.rule.outline(self.lo, self.hi).at(self.columns)
+        return self.rule.polygon(self.lo, self.hi).at(self.columns)
 
 
 @dataclass(eq=False)
@@ -191,7 +191,7 @@ class Relaxation:
         for variable in (*self.program.behind(last), last):
             if variable in self._allowances:
                 continue
-            step, doubt = self.program.steps[variable], self.regions.centre.new_zeros(1)
+            step, of_bias = self.program.steps[variable], self.regions.centre.new_zeros(1)
             sources = [] if variable in self.ends else [self._size(source) for source in sources_of(step)]
             if variable in self.ends:
                 sizes = self._size(variable)
@@ -200,12 +200,12 @@ class Relaxation:
                 for (operator, _), size in zip(step.terms, sources, strict=True):
                     sizes = sizes + operator.abs.apply(size + TINY)
                 if step.bias:
-                    sizes, doubt = sizes + step.bias[0].abs() + step.bias[1], 2 * length(step.bias[1])
+                    sizes, of_bias = sizes + step.bias[0].abs() + step.bias[1], 2 * length(step.bias[1])
             else:
                 sizes = self.envelope(variable).size
             if variable not in self.ranges:
                 self._sizes[variable] = sizes
-            self._allowances[variable] = self._allowance(sizes, sources) + doubt
+            self._allowances[variable] = self._allowance(sizes, sources) + of_bias
 
     def _opening(self, objective: Objective, bound: Tensor) -> tuple[int, Tensor, Tensor]:
         """Looks rows up in a stored matrix, so that a row never has an entry for each of many classes."""
@@ -252,18 +252,18 @@ def _between_lines(envelope: Envelope, c: Tensor, index: Tensor | None) -> tuple
 def _least_difference(
     envelope: Envelope, c: Tensor, g: Tensor, multiplier: Tensor | None, error: float
 ) -> Tensor:
-    """At most c . y - g . x on the outline.
+    """At most c . y - g . x on the polygon.
 
     For m >= 0, adding m (|weights (x - centre)|^2 - 1) can only lower it, and still leaves one problem for
     each entry (SDP-CROWN, Chiu et al. 2025). On a segment it is a parabola, which lies above any tangent.
     """
-    outline, ellipse = envelope.outline, envelope.ellipse
-    values = outline.least(c, g)
-    doubt = (g.detach().abs() * outline.x.abs().amax(0)).sum(-1)
+    polygon, ellipse = envelope.polygon, envelope.ellipse
+    values = polygon.least(c, g)
+    terms = (g.detach().abs() * polygon.x.abs().amax(0)).sum(-1)
     if multiplier is None or ellipse.weights is None:
-        return values.amin(0).sum(-1) - error * doubt
+        return values.amin(0).sum(-1) - error * terms
     m = multiplier.clamp(min=0)
-    steps = (outline.x - ellipse.centre[:, None]) * ellipse.weights[:, None]
+    steps = (polygon.x - ellipse.centre[:, None]) * ellipse.weights[:, None]
     rises, runs = values.diff(dim=0), steps.diff(dim=0)
     with torch.no_grad():
         tilt, curvature = rises + m[..., None] * (2 * steps[:-1] * runs), m[..., None] * (2 * runs.square())
@@ -271,4 +271,4 @@ def _least_difference(
         tilt = tilt + curvature * place
         fall, squares = (tilt * place).maximum(tilt * (place - 1)), (steps[:-1] + runs * place).square()
     least = (values[:-1] + rises * place + m[..., None] * squares - fall).amin(0).sum(-1) - m
-    return least - error * (doubt + m.detach() * (1 + 16 * steps.square().amax(0).sum(-1)))
+    return least - error * (terms + m.detach() * (1 + 16 * steps.square().amax(0).sum(-1)))

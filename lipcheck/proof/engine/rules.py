@@ -13,7 +13,7 @@ from lipcheck import budget
 from lipcheck.graph import Box, NoBound, Shape
 from lipcheck.graph.box import TINY, exact
 from lipcheck.ops import Curve, activations
-from lipcheck.proof.engine.outlines import Outline
+from lipcheck.proof.engine.polygons import Polygon
 from lipcheck.proof.engine.tensors import Interval, magnitude
 from lipcheck.rounding import error_of
 
@@ -41,7 +41,7 @@ class Rule:
     def slopes(self, lo: Tensor, hi: Tensor) -> Interval:
         raise NotImplementedError
 
-    def outline(self, lo: Tensor, hi: Tensor) -> Outline:
+    def polygon(self, lo: Tensor, hi: Tensor) -> Polygon:
         raise NotImplementedError
 
     def lines(self, lo: Tensor, hi: Tensor) -> tuple[Line, Line]:
@@ -107,29 +107,29 @@ class Function(Rule):
         return self._flat(self.curve.slopes(self._box(lo, hi)), lo)
 
     def _vertices(self, lo: Tensor, hi: Tensor) -> Tensor:
-        inner, pieces = [knot.expand_as(lo) for knot in self._knots], budget.OUTLINE_PIECES
+        inner, pieces = [knot.expand_as(lo) for knot in self._knots], budget.POLYGON_PIECES
         if not self.curve.pieces or any(map(callable, self.curve.pieces)):
             inner += [lo + (hi - lo) * (piece / pieces) for piece in range(1, pieces)]
         x = torch.stack([lo, *inner, hi]).fmax(lo).fmin(hi)
         return x.sort(0).values if len(inner) > 1 else x
 
-    def outline(self, lo: Tensor, hi: Tensor) -> Outline:
+    def polygon(self, lo: Tensor, hi: Tensor) -> Polygon:
         """With slopes in [p, q] on a piece of length h, f stays within (q - p) h / 4 of its chord."""
         x = self._vertices(lo, hi)
         low, high = self.values(x, x)
         try:
             least, most = self.slopes(x[:-1], x[1:])
         except NoBound:  # A piece that lies at infinity.
-            return Outline(x, low - math.inf, high + math.inf)
+            return Polygon(x, low - math.inf, high + math.inf)
         sag = (most - least) * x.diff(dim=0) * (0.25 + error_of(4))
         sag = torch.cat([sag[:1], sag[1:].maximum(sag[:-1]), sag[-1:]]) + TINY
-        return Outline(x, low - sag, high + sag)
+        return Polygon(x, low - sag, high + sag)
 
     def lines(self, lo: Tensor, hi: Tensor) -> tuple[Line, Line]:
         """The slopes of a tiny range are mostly rounding, unless they are clamped."""
-        outline, (least, most) = self.outline(lo, hi), self.slopes(lo, hi)
-        lower, upper = (slope.maximum(least).minimum(most) for slope in outline.slopes())
-        below, above = outline.low - lower * outline.x, outline.high - upper * outline.x
+        polygon, (least, most) = self.polygon(lo, hi), self.slopes(lo, hi)
+        lower, upper = (slope.maximum(least).minimum(most) for slope in polygon.slopes())
+        below, above = polygon.low - lower * polygon.x, polygon.high - upper * polygon.x
         return (lower, below.amin(0)), (upper, above.amax(0))
 
     def band(self, lo: Tensor, hi: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
@@ -187,9 +187,9 @@ class Relu(Function):
     def bends(self, lo: Tensor, hi: Tensor) -> Tensor:
         return (lo < 0) & (hi > 0)
 
-    def outline(self, lo: Tensor, hi: Tensor) -> Outline:
+    def polygon(self, lo: Tensor, hi: Tensor) -> Polygon:
         x = torch.stack([lo, lo.relu().minimum(hi), hi])
-        return Outline(x, *[x.relu()] * 2)
+        return Polygon(x, *[x.relu()] * 2)
 
     def lines(self, lo: Tensor, hi: Tensor) -> tuple[Line, Line]:
         return ((hi > -lo).double(), torch.zeros_like(lo)), relu_chord(lo, hi)
@@ -232,9 +232,9 @@ class Sector(Rule):
             return self.least, self.most
         return self.least.repeat_interleave(copies, 0), self.most.repeat_interleave(copies, 0)
 
-    def outline(self, lo: Tensor, hi: Tensor) -> Outline:
+    def polygon(self, lo: Tensor, hi: Tensor) -> Polygon:
         x = torch.stack([lo, lo.clamp(min=0).minimum(hi), hi])
-        return Outline(x, *self.values(x, x))
+        return Polygon(x, *self.values(x, x))
 
     def lines(self, lo: Tensor, hi: Tensor) -> tuple[Line, Line]:
         """most x - gap relu(x) <= y <= least x + gap relu(x), with relu below its chord."""

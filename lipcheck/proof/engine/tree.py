@@ -60,10 +60,8 @@ class Tree:
         none, (lo, hi) = torch.zeros(0, dtype=torch.int64), question.roots
         answer = {"parent": none, "variable": none, "threshold": none.double(), **answer}
         parent = entry(answer, "parent", (-1,), torch.int64)
-        variable, threshold = (
-            entry(answer, "variable", (len(parent),), torch.int64),
-            entry(answer, "threshold", (len(parent),)),
-        )
+        variable = entry(answer, "variable", (len(parent),), torch.int64)
+        threshold = entry(answer, "threshold", (len(parent),))
         is_later = parent >= len(lo) + 2 * torch.arange(len(parent))
         if (is_later | (parent < 0) | (variable < 0) | (variable >= lo.shape[1])).any():
             raise Unproved

@@ -55,10 +55,8 @@ def interval(z: Zonotope, regions: Regions, error: float) -> Interval:
     fall = rise = z.reach
     if regions.norm is not LINF:
         inputs = regions.centre.shape[1]
-        rows, rest = (
-            z.generators[:, :inputs].mT,
-            z.radii[..., inputs:] @ z.generators[:, inputs:].abs() + z.slack,
-        )
+        rows = z.generators[:, :inputs].mT
+        rest = z.radii[..., inputs:] @ z.generators[:, inputs:].abs() + z.slack
         fall, rise = (regions.rise(sign * rows)[:, None] + rest for sign in (-1, 1))
     spare = error * z.magnitude
     return (z.centre - (fall + spare)).flatten(0, 1), (z.centre + (rise + spare)).flatten(0, 1)
@@ -68,13 +66,8 @@ class Zonotopes:
     """The input's entries own the first symbols, unless the regions are points."""
 
     def __init__(self, regions: Regions, error: float, groups: int, *, each_step: int, most: int) -> None:
-        self.regions, self.error, self.groups, self.each_step, self.most = (
-            regions,
-            error,
-            groups,
-            each_step,
-            most,
-        )
+        self.regions, self.error, self.groups = regions, error, groups
+        self.each_step, self.most = each_step, most
         centre, reach = self._grouped(regions.centre), self._grouped(regions.reach)
         self.inputs = 0 if regions.are_points else centre.shape[2]
         self.radii = reach.nan_to_num(posinf=0.0)[..., : self.inputs]
@@ -111,8 +104,8 @@ class Zonotopes:
             generators[:, : part[2].shape[1]] += part[2]
         slack = slack + self.floor
         if step.bias:
-            bias, doubt = step.bias
-            centre, slack = centre + bias, slack.add_(doubt + 2 * self.error * (doubt + bias.abs()))
+            bias, radius = step.bias
+            centre, slack = centre + bias, slack.add_(radius + 2 * self.error * (radius + bias.abs()))
         self.forms[variable] = Zonotope(centre, slack, generators, self.radii[..., : generators.shape[1]])
 
     def elementwise(self, variable: int, source: int, rule: Rule, lo: Tensor, hi: Tensor) -> Ellipse | None:

@@ -248,7 +248,7 @@ def _row_lengths(node: Node) -> Tensor | None:
 
 
 @dataclass(frozen=True)
-class _Part:
+class _SingleSourceRun:
     source: Value
     nodes: Sequence[Node]
     gain: float
@@ -267,7 +267,7 @@ def _anywhere(layerwise: Layerwise) -> Layerwise:
     return replace(layerwise, boxes=dict.fromkeys(layerwise.boxes, EVERYTHING))
 
 
-def _parts(layerwise: Layerwise, choices: Choices) -> dict[Value, _Part]:
+def _parts(layerwise: Layerwise, choices: Choices) -> dict[Value, _SingleSourceRun]:
     """By the value at which each ends. Their gains hold for all inputs."""
     graph, free, gains = layerwise.graph, _anywhere(layerwise), dict(layerwise.l2)
     try:
@@ -286,5 +286,5 @@ def _parts(layerwise: Layerwise, choices: Choices) -> dict[Value, _Part]:
             nodes = leading_to([each for each in graph.nodes if each.output is not source], [node.output])
             read = {value for each in nodes for value in each.inputs} - {each.output for each in nodes}
             if read == {source} and not isinstance(gain, NoBound):
-                parts[node.output] = _Part(source, nodes, float_above(gain[0]))
+                parts[node.output] = _SingleSourceRun(source, nodes, float_above(gain[0]))
     return parts

@@ -133,7 +133,7 @@ def _has_hidden_biases(program: Program) -> bool:
 
 
 def _with_factor(original: Program, *, on_biases: bool) -> Program:
-    """The same steps, of (t, x). What is in doubt of a bias stays a constant, as |t| <= 1."""
+    """The same steps, of (t, x). The radius of a bias stays a constant, as |t| <= 1."""
     inputs = original.sizes[0]
     program = Program([1 + inputs], original.device, output=original.output + 1)
     index = torch.arange(1 + inputs, device=original.device)

@@ -41,19 +41,19 @@ def is_refuted(space: SplitSpace, cells: CellRanges, multipliers: Tensor) -> Ten
 
 
 def narrowed(space: SplitSpace, cells: CellRanges) -> Interval:
-    """Narrower ranges for the neurons of doubtful slope, from those that the tree has cut."""
+    """Narrower ranges for the unstable neurons, from those that the tree has cut."""
     lo, hi, first = cells.lo, cells.hi, space.inputs.stop
     if not cells.values or not cells.is_cut[:, first:].any():
         return lo, hi
     reach = torch.cat([z.reach[:, 0] for z in cells.values[1:]], 1)
     kept = (hi - lo)[:, first:] / (2 * reach)
     cut_off = (0.9 - kept).nan_to_num(0.0).clamp(min=0) * cells.is_cut[:, first:]
-    doubts = torch.cat([most - least for least, most in space.slopes(lo, hi)], 1) * reach
-    cut, doubtful = highest(cut_off, budget.REGRESSED_CUTS), highest(doubts, budget.REGRESSED_NEURONS)
-    ends = _by_regression(space, cells, first + cut, cut_off.gather(1, cut) > 0, first + doubtful)
+    losses = torch.cat([most - least for least, most in space.slopes(lo, hi)], 1) * reach
+    cut, unstable = highest(cut_off, budget.REGRESSED_CUTS), highest(losses, budget.REGRESSED_NEURONS)
+    ends = _by_regression(space, cells, first + cut, cut_off.gather(1, cut) > 0, first + unstable)
     # Padding is left alone, so that a cell's bound does not depend on its batch.
-    least, most = (end.where(doubts.gather(1, doubtful) > 0, torch.nan) for end in ends)
-    places = first + doubtful
+    least, most = (end.where(losses.gather(1, unstable) > 0, torch.nan) for end in ends)
+    places = first + unstable
     least, most = lo.gather(1, places).fmax(least), hi.gather(1, places).fmin(most)
     return lo.scatter(1, places, least), hi.scatter(1, places, most)
 
@@ -62,11 +62,9 @@ def _by_regression(
     space: SplitSpace, cells: CellRanges, cut: Tensor, is_used: Tensor, others: Tensor
 ) -> Interval:
     """For any B, z = (z - c B) + c B. A regression of z on the cut neurons c makes both parts narrow."""
-    both, count, error = (
-        gathered(space, cells, torch.cat([cut, others], 1)),
-        cut.shape[1],
-        space.program.error,
-    )
+    both = gathered(space, cells, torch.cat([cut, others], 1))
+    count = cut.shape[1]
+    error = space.program.error
     middle, radius = (((cells.hi + sign * cells.lo) / 2).gather(1, cut)[:, None] for sign in (1, -1))
     scaled = both.generators * both.radii.mT
     products = (scaled[..., :count] * is_used[:, None]).mT @ scaled

@@ -151,7 +151,7 @@ def _longest_row(found: Propagation) -> Tensor:
 def _spectral(found: Propagation, near: Tensor, far: Tensor) -> Tensor:
     """|J| <= | |V J F| |, entry by entry, for a rotation V and a frame F that keeps lengths.
 
-    In the singular vectors of the middle Jacobian, only the first entry's doubt counts in the first order.
+    In the singular vectors of the middle Jacobian, only the first entry's radius counts in the first order.
     F is [A', I - A'A] for orthonormal rows A. How far V and A are from orthonormal is measured.
     """
     y, error = far_end(found), found.error

@@ -92,12 +92,8 @@ class DenseLayers:
         moves the entry ij by at most a few errors times sqrt(D_i D_j), which N times as much off the diagonal
         covers.
         """
-        slopes, multipliers, form, last = (
-            self.in_order(slopes),
-            self.in_order(multipliers),
-            _QuadraticForm(),
-            self.weights[-1],
-        )
+        slopes, multipliers = self.in_order(slopes), self.in_order(multipliers)
+        form, last = _QuadraticForm(), self.weights[-1]
         cells, inputs = len(multipliers[0]), len(self.weights[0][0][0])
         margin = 8 * self.error * (inputs + sum(each.shape[1] for each in multipliers))
         form.add_squares({j: weight for j, (weight, _) in last.items()}, -1.0)

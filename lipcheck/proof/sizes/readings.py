@@ -60,11 +60,9 @@ class SizeReadings:
 
 def _aligned(graph: Graph, other: Graph) -> list[Node]:
     """The other's node for each of the graph's. A move that a reader dropped as idle is put back."""
-    values, rest, nodes = (
-        dict(zip(graph.inputs, other.inputs, strict=False)),
-        deque(other.nodes),
-        list[Node](),
-    )
+    values = dict(zip(graph.inputs, other.inputs, strict=False))
+    rest = deque(other.nodes)
+    nodes = list[Node]()
     for node in graph.nodes:
         inputs = tuple(values.get(value, value) for value in node.inputs)
         is_short = len(nodes) + len(rest) < len(graph.nodes)

@@ -199,10 +199,8 @@ class TrainingTask:
 
     def require_varying(self, model: Model, *, in_place: bool) -> None:
         """Raises RewriteError if the target has left little more than a constant."""
-        rows, decisions = (
-            self.training[torch.arange(min(len(self.training.x), _WATCHED))],
-            self.keep == "decisions",
-        )
+        rows = self.training[torch.arange(min(len(self.training.x), _WATCHED))]
+        decisions = self.keep == "decisions"
         graphs = (self._scores_graph(each) if decisions else None for each in (self.model, model))
         old, new = (
             self._run(graph or known_graph(each, self.settings), rows.x)

@@ -79,7 +79,7 @@ class _Follow(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class _Lengths:
+class _LogLengths:
     """The length of each group, and fixed factors on the entries. Both are logarithms, and broadcast."""
 
     lengths: Tensor
@@ -118,7 +118,7 @@ class Ascent:
         heading = self.headings.setdefault(None, _Heading(start.new_ones(1, len(inputs), 1), inputs))
         lengths = log_of(_Follow.apply(start.exp()[None], heading, stir).flatten().abs())
         self.balls = {
-            x: _Lengths(n, start.new_zeros(())) for x, n in zip(self.plan.inputs, lengths, strict=True)
+            x: _LogLengths(n, start.new_zeros(())) for x, n in zip(self.plan.inputs, lengths, strict=True)
         }
         self.joint, self.scale = self.like, 0.0
         self.marks: dict[Enclose | Share, tuple[Tensor, Tensor]] = {}
@@ -135,12 +135,12 @@ class Ascent:
                     ball = self.balls[step.ball]
                     self.marks[step] = kept, given = ball.lengths.clone(), ball.lengths.clone()
                     self.balls |= {
-                        step.ball: _Lengths(kept, ball.factors),
-                        step.into: _Lengths(given, ball.factors),
+                        step.ball: _LogLengths(kept, ball.factors),
+                        step.into: _LogLengths(given, ball.factors),
                     }
                 case Rescale():
                     ball = self.balls.pop(step.ball)
-                    self.balls[step.into] = _Lengths(ball.lengths, ball.factors + log_of(step.factors))
+                    self.balls[step.into] = _LogLengths(ball.lengths, ball.factors + log_of(step.factors))
                 case Combine():
                     self._combine(step)
                 case Project():
@@ -164,7 +164,7 @@ class Ascent:
         }
 
     def _keep(self, value: Value, lengths: Tensor) -> None:
-        self.balls[value] = _Lengths(lengths, lengths.new_zeros(()))
+        self.balls[value] = _LogLengths(lengths, lengths.new_zeros(()))
 
     def _follow(self, key: object, lengths: Tensor, space: Space, groups: Tensor | None = None) -> Tensor:
         if key not in self.headings:

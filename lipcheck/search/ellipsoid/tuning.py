@@ -22,7 +22,7 @@ from lipcheck.search.ellipsoid.linear import scaled_matrices, spread_rows
 from lipcheck.search.ellipsoid.multipliers import Choice, Recipe
 
 
-class _Tuning(Policy):
+class _TuningPolicy(Policy):
     """The weights are fixed, and the free numbers are read from `point`. `probe` inflates each D."""
 
     point: Tensor
@@ -77,7 +77,7 @@ class Tuner:
             plan = replace(
                 plan, steps=(*plan.steps[:-1], replace(last, directions=spread_rows(last.directions)))
             )
-        self.plan, self.policy = plan, _Tuning(plan, self.variables, like)
+        self.plan, self.policy = plan, _TuningPolicy(plan, self.variables, like)
         self.best, self.choices = math.inf, start
 
     def descend(self, barrier: float, evaluations: int) -> Iterator[float]:

@@ -14,10 +14,10 @@ from lipcheck.proof.engine.tensors import length
 
 class Lines:
     def __init__(self, envelope: Envelope, sides: Tensor | None) -> None:
-        self.envelope, self.sides, outline = envelope, sides, envelope.outline
-        self.lower, self.upper = outline.slopes()
-        runs = outline.x.diff(dim=0)
-        chords = ((outline.low + outline.high).diff(dim=0) / 2 / runs).where(
+        self.envelope, self.sides, polygon = envelope, sides, envelope.polygon
+        self.lower, self.upper = polygon.slopes()
+        runs = polygon.x.diff(dim=0)
+        chords = ((polygon.low + polygon.high).diff(dim=0) / 2 / runs).where(
             runs > 1e-6 * runs.sum(0), math.nan
         )
         least, most = chords.nan_to_num(math.inf).amin(0), chords.nan_to_num(-math.inf).amax(0)
@@ -76,7 +76,7 @@ class Lines:
         multiplier = length((losses / weights).nan_to_num(0.0, 0.0)) / 4 / 8
         if not self.kinked:
             return 2 * multiplier
-        lo, kink, hi = self.envelope.outline.x - self.envelope.ellipse.centre[:, None]
+        lo, kink, hi = self.envelope.polygon.x - self.envelope.ellipse.centre[:, None]
         reach = (losses / (4 * weights.square())).nan_to_num(0.0, 0.0)
         for step in range(1, budget.BISECTIONS + 1):
             far = reach / multiplier[..., None]
@@ -86,7 +86,7 @@ class Lines:
 
     def _common_tangent(self, curvature: Tensor) -> Tensor:
         """The slope of the line that touches relu(x - kink) - curvature (x - centre)^2 on both sides."""
-        lo, kink, hi = self.envelope.outline.x
+        lo, kink, hi = self.envelope.polygon.x
         reach, centre = 0.25 / curvature.clamp(1e-30, 1e30), self.envelope.ellipse.centre[:, None]
         left, right = (lo - kink).maximum(-reach), (hi - kink).minimum(reach)
         share = right / (right - left + 1e-100) - (2 * (kink - centre) + left + right) / (4 * reach)

@@ -110,7 +110,7 @@ def tune(
     rows = best.new_zeros(*best.shape, row_width(program))
     for i, numbers in kept.items():
         # Ranges that are only rounding would fill the certificate.
-        spans = (envelopes[i].outline.x[-1] - envelopes[i].outline.x[0]).nan_to_num(0.0, 0.0)
+        spans = (envelopes[i].polygon.x[-1] - envelopes[i].polygon.x[0]).nan_to_num(0.0, 0.0)
         numbers[..., :-1] *= spans > 1e-9 * spans.amax(2, keepdim=True)
         columns = program.spans[i].start + envelopes[i].columns
         places = torch.cat([columns, torch.full_like(columns[:, :1], program.width + i)], 1)

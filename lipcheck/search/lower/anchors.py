@@ -55,10 +55,8 @@ def anchors_of(problem: Problem, contains: Test, random: torch.Generator, device
     assert subset is not None
     lo = (subset.members.los / subset.units).maximum(box.lo)
     hi = (subset.members.his / subset.units).minimum(box.hi)
-    members, count = (
-        (lo <= hi).all(1).nonzero()[:, 0],
-        max(budget.FEWEST_ANCHORS, budget.ANCHOR_ENTRIES // len(box.lo)),
-    )
+    members = (lo <= hi).all(1).nonzero()[:, 0]
+    count = max(budget.FEWEST_ANCHORS, budget.ANCHOR_ENTRIES // len(box.lo))
     members = members[torch.randperm(len(members), generator=random)][:count].repeat(count)[:count]
     lo, hi = lo[members], hi[members]
     if not len(members):

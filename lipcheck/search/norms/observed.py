@@ -62,11 +62,9 @@ def _observed(part: Tensor | ConvLayer, proposer: Proposer, path: str, refine: b
     elif proposer.is_late:
         slope = 0.0
     else:
-        rings, top, grid = (
-            [a.ring() for a in layer.axes],
-            proposer.notes[path],
-            proposer.notes[f"{path}/grid"],
-        )
+        rings = [a.ring() for a in layer.axes]
+        top = proposer.notes[path]
+        grid = proposer.notes[f"{path}/grid"]
         peak = math.sqrt(top.value * math.prod(ring.copies for ring in rings))
         frequency, split = peak_near(grid, top.index % grid.count), polyphase(layer.kernel, rings)
         slope = observed_by_frequency(layer, split, frequency, peak, refine=refine, seed=proposer.effort.seed)

@@ -46,8 +46,8 @@ def assess(
         is_empty[rows] = refuted = is_refuted(space, some, multipliers)
         refutations[rows] = multipliers.where(refuted[:, None], 0.0)
     # A neuron that adds nothing to the bound may still hide that the cell is empty.
-    floor = (1e-9 * found.doubts.amax(1, keepdim=True) + 1e-200) * _is_unstable(space, cells.lo, cells.hi)
-    split = best_split(space, cells, found.doubts + floor, found.gains + floor)
+    floor = (1e-9 * found.losses.amax(1, keepdim=True) + 1e-200) * _is_unstable(space, cells.lo, cells.hi)
+    split = best_split(space, cells, found.losses + floor, found.gains + floor)
     matrices = {"refutation": refutations, "lipsdp": found.multipliers.masked_fill(is_empty[:, None], 0.0)}
     bounds = found.bounds.masked_fill(is_empty[:, None], 0.0)
     work = _work(question, found, backward[:, 0])
@@ -72,8 +72,8 @@ def _is_unstable(space: SplitSpace, lo: Tensor, hi: Tensor) -> Tensor:
 class _Bounded:
     bounds: Tensor
     multipliers: Tensor
-    doubts: Tensor
-    """For each variable, what the doubt in its slope adds to the bound."""
+    losses: Tensor
+    """For each variable, what the range of its slope adds to the bound."""
     gains: Tensor
     """What a split at its kink may take off."""
     unstable: Tensor
@@ -85,8 +85,8 @@ def _bounded(
 ) -> _Bounded:
     """By a zonotope, and by LipSDP where many neurons are unstable and it is worth its cost."""
     space, (lo, hi), unstable = question.space, ranges, _is_unstable(question.space, *ranges).sum(1)
-    multipliers, doubts, gains = targets.new_zeros(3, *lo.shape)
-    found = _Bounded(targets.new_zeros(len(wanted), len(targets)), multipliers, doubts, gains, unstable)
+    multipliers, losses, gains = targets.new_zeros(3, *lo.shape)
+    found = _Bounded(targets.new_zeros(len(wanted), len(targets)), multipliers, losses, gains, unstable)
     has_few_inputs = space.follows_values and len(space.free) <= budget.FEW_INPUTS
     tuned = wanted & (
         unstable >= (budget.LIPSDP_WITH_FEW_INPUTS if has_few_inputs else budget.LIPSDP_NEURONS)
@@ -95,7 +95,7 @@ def _bounded(
     if (rows := wanted if has_few_inputs else wanted & ~tuned).any():
         found.bounds[rows], derivatives = question.measure(space.slopes(lo[rows], hi[rows]), int(rows.sum()))
         excess = None if question.norm else found.bounds[rows] / targets
-        found.doubts[rows] = found.gains[rows] = neuron_scores(question, derivatives, excess)
+        found.losses[rows] = found.gains[rows] = neuron_scores(question, derivatives, excess)
     if has_few_inputs and tuned.any():
         # It gains about a factor of ten, which must close the cell, or matter beside what is known.
         bounds = found.bounds[:, 0]
@@ -105,7 +105,7 @@ def _bounded(
         rows = tuned.clone()
         rows[tuned] = better = (bounds < found.bounds[tuned])[:, 0] | (not has_few_inputs)
         found.bounds[rows] = bounds[better]
-        for matrix, parts in zip((found.multipliers, found.doubts, found.gains), by_layer, strict=True):
+        for matrix, parts in zip((found.multipliers, found.losses, found.gains), by_layer, strict=True):
             matrix[rows, space.inputs.stop :] = torch.cat(parts, 1)[better].nan_to_num(0.0)
     return found
 

@@ -83,10 +83,8 @@ def _most_room(rows: Tensor, room: Tensor, curved: Curved | None) -> tuple[Tenso
             break
         aim = budget.CENTRING * (gaps * duals).mean(1, keepdim=True) / gaps
         ratios = duals / gaps
-        stiffness, pull = (
-            ratios[:, total:].unflatten(1, (2, -1)).sum(1),
-            torch.sub(*aim[:, total:].chunk(2, 1)),
-        )
+        stiffness = ratios[:, total:].unflatten(1, (2, -1)).sum(1)
+        pull = torch.sub(*aim[:, total:].chunk(2, 1))
         a, values = rows, (rows @ e[..., None])[..., 0] + room
         if curved:
             value, gradient, curvature = curved(e)

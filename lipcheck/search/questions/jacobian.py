@@ -56,7 +56,7 @@ def _splits(asked: Splits, proposer: Proposer, path: str) -> Answer:
     proposer.notes["branched"] = True
     # The constant leaves half of the time to the gains.
     with deadline.share(budget.TREE_SEARCH_SHARE * (0.5 if effort.gains and not for_gains else 1)):
-        return (_Gains if for_gains else SteepestSlope)(asked, proposer).tree()
+        return (_GainsGoal if for_gains else SteepestSlope)(asked, proposer).tree()
 
 
 def _wants_a_tree(asked: Splits, proposer: Proposer) -> bool:
@@ -195,7 +195,7 @@ class SteepestSlope(_JacobianGoal):
         return f"{self.proposer.lower:.5g} to {upper.minimum(self.known).item():.5g}"
 
 
-class _Gains(_JacobianGoal):
+class _GainsGoal(_JacobianGoal):
     task = "Branching for the gains"
 
     def __init__(self, asked: Splits, proposer: Proposer) -> None:

@@ -20,7 +20,7 @@ def sweeps(layers: int) -> int:
     return min(30, 2 * layers)
 
 
-def _lengths(vectors: Tensor, noise: float = 0.0) -> Tensor:
+def _lengths(vectors: Tensor, noise: float = budget.LIPSDP_NOISE) -> Tensor:
     squares = vectors.square().sum(1, keepdim=True)
     return (squares + (noise**2 * squares.mean(2, keepdim=True) + 1e-30)).sqrt()
 
@@ -31,36 +31,22 @@ def _dual(layers: DenseLayers, slopes: Sequence[Interval]) -> tuple[list[Tensor]
     centres = [((lo + hi) / 2).float()[:, None] for lo, hi in layers.in_order(slopes)]
     radii = [((hi - lo) / 2).float()[:, None] for lo, hi in layers.in_order(slopes)]
     random = torch.Generator().manual_seed(0)
-    start, *adjoints = (
-        torch.randn(1, budget.LIPSDP_RANK, like.shape[-1], generator=random, dtype=torch.float32).to(
-            like.device
-        )
-        for like in (weights[0][0].T, *centres)
-    )
+    shapes = [(1, budget.LIPSDP_RANK, like.shape[-1]) for like in (weights[0][0].T, *centres)]
+    start, *adjoints = (torch.randn(s, generator=random, dtype=torch.float32).to(radii[0]) for s in shapes)
     aims = list(adjoints)
     for sweep in range(sweeps(len(centres))):
         passed, vectors = [start / start.norm(dim=(1, 2), keepdim=True)], []
         for k, blocks in enumerate(weights):
             vectors.append(u := _sum([passed[j] @ weight for j, weight in blocks.items()]))
             if k < len(centres):
-                passed.append(
-                    (centres[k] * u).addcmul_(
-                        radii[k] * _lengths(u, budget.LIPSDP_NOISE) / _lengths(aims[k], budget.LIPSDP_NOISE),
-                        aims[k],
-                    )
-                )
+                passed.append((centres[k] * u).addcmul_(radii[k] * _lengths(u) / _lengths(aims[k]), aims[k]))
         pending = {len(weights): [u / (u.norm(dim=(1, 2), keepdim=True) + 1e-30)]}
         for k in reversed(range(len(weights))):
             p = _sum(pending.pop(k + 1))
             if k < len(centres):
-                aims[k], adjoints[k], u = (
-                    (p.lerp(adjoints[k], -budget.LIPSDP_MOMENTUM) if sweep > 1 else p),
-                    p,
-                    vectors[k],
-                )
-                p = (centres[k] * p).addcmul_(
-                    radii[k] * _lengths(p, budget.LIPSDP_NOISE) / _lengths(u, budget.LIPSDP_NOISE), u
-                )
+                aims[k] = p.lerp(adjoints[k], -budget.LIPSDP_MOMENTUM) if sweep > 1 else p
+                adjoints[k], u = p, vectors[k]
+                p = (centres[k] * p).addcmul_(radii[k] * _lengths(p) / _lengths(u), u)
             for j, weight in weights[k].items():
                 pending.setdefault(j, []).append(p @ weight.T)
         start = _sum(pending[0]) + 1e-20
@@ -77,19 +63,15 @@ def tuned_bounds(
 ) -> tuple[Tensor, list[Tensor], list[Tensor], list[Tensor]]:
     """Each cell's bound and, layer by layer, the multipliers, and two scores for each neuron.
 
-    The scores are what its doubt adds to the bound, and what of that is due to the relaxation alone.
+    They are what its slope's range adds to the bound, and how much of that is the relaxation's alone.
     """
-    optimal, doubts, slacks = [], [], []
+    optimal, losses, slacks = [], [], []
     for u, p, (lo, hi) in zip(*_dual(layers, slopes), slopes, strict=True):
         radius = (hi - lo)[:, None] / 2
         floor = budget.LIPSDP_STIFFEST * torch.maximum(-lo, hi)[:, None].amax(2, keepdim=True) + 1e-20
-        optimal.append(
-            (_lengths(p, budget.LIPSDP_NOISE) / _lengths(u, budget.LIPSDP_NOISE) / radius.maximum(floor))[
-                :, 0
-            ]
-        )
-        doubts.append((radius * _lengths(u) * _lengths(p))[:, 0])
-        slacks.append((doubts[-1] - radius[:, 0] * (u * p).sum(1).abs()).clamp(min=0))
+        optimal.append((_lengths(p) / _lengths(u) / radius.maximum(floor))[:, 0])
+        losses.append((radius * _lengths(u, 0.0) * _lengths(p, 0.0))[:, 0])
+        slacks.append((losses[-1] - radius[:, 0] * (u * p).sum(1).abs()).clamp(min=0))
     bounds = torch.full_like(slopes[0][0][:, :1], torch.inf)
     best = [torch.zeros_like(each) for each in optimal]
     rows = torch.arange(len(bounds), device=bounds.device)
@@ -106,7 +88,7 @@ def tuned_bounds(
         bounds[rows[better]] = found[better]
         if not len(rows := rows[bounds[rows, 0].isinf()]):
             break
-    return bounds, best, doubts, slacks
+    return bounds, best, losses, slacks
 
 
 def _short(numbers: Tensor) -> Tensor:

@@ -23,11 +23,9 @@ class Points:
     """Whole inputs, one to a row. They lie in the region, but need not meet a property's conditions."""
 
     def __init__(self, question: JacobianSize, problem: Problem, seed: int) -> None:
-        self.question, self.problem, self.free = (
-            question,
-            problem,
-            question.space.free.to(question.space.lo.device),
-        )
+        self.question = question
+        self.problem = problem
+        self.free = question.space.free.to(question.space.lo.device)
         self.domain = Domain(replace(problem, subset=None), question.program.device, seed)
 
     def inside(self, points: Tensor) -> Tensor:

@@ -53,10 +53,8 @@ class _Shortest(Goal):
 
     def assess(self, cells: Cells, start: Tensor | None) -> Assessment:
         question, bounds = self.question, self.question.known[cells.root]
-        variable, slopes = (
-            torch.full_like(cells.root, -1),
-            bounds.new_zeros(len(bounds), question.multipliers[SLOPES]),
-        )
+        variable = torch.full_like(cells.root, -1)
+        slopes = bounds.new_zeros(len(bounds), question.multipliers[SLOPES])
         work = 0.0
         if (rows := bounds >= self.shortest_split).any():
             some = Cells(cells.root[rows], cells.lo[rows], cells.hi[rows])

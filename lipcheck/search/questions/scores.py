@@ -18,7 +18,7 @@ _SHARE_STEPS = 2**40
 
 
 def neuron_scores(question: JacobianSize, found: Propagation, excess: Tensor | None) -> Tensor:
-    """What the doubt in each neuron's slope adds to the bound, in the first order."""
+    """What the range of each neuron's slope adds to the bound, in the first order."""
     y, spans = far_end(found), dict(zip(question.derivative.sectors, question.space.layers, strict=True))
     scores = y.centre.new_zeros(len(y.centre), len(question.space.lo))
     if not spans or found.forward is None:
@@ -89,7 +89,7 @@ def as_shares(space: SplitSpace, variable: Tensor, threshold: Tensor) -> Answer:
 
 
 def best_split(space: SplitSpace, cells: CellRanges, scores: Tensor, gains: Tensor) -> tuple[Tensor, Tensor]:
-    """An input where they are few, unless one kink holds much of the doubt, which no box could leave."""
+    """An input where they are few, unless one kink causes much of the loss, which no box could leave."""
     thresholds, is_kink = _thresholds(space, cells)
     best, variable = gains.max(1)
     if cells.values and space.layers:

@@ -99,14 +99,14 @@ def a_variable_that_is_cut_off(_):
     yield holds(found.forward.interval(2), -truth, truth)
 
 
-def outlines(_):
+def polygons(_):
     """The chords of a square lie above it, and below it lies the tangent in the middle of each."""
     square = function(activations.power(2), (1,), "cpu")
     lo, hi = tensor([[1.0]]), tensor([[16.0]])
     yield holds(square.values(lo, hi), 1, 256)
     yield holds(square.slopes(lo, hi), 2, 32)
-    outline = square.outline(lo, hi)
-    yield holds((outline.low[-1], outline.high[-1]), 255.5, 256.5)
+    polygon = square.polygon(lo, hi)
+    yield holds((polygon.low[-1], polygon.high[-1]), 255.5, 256.5)
     rectifier = function(RELU, (1,), "cpu")
     yield holds(rectifier.values(lo, hi), 1, 16)
     yield holds(rectifier.slopes(lo, hi), 1, 1)

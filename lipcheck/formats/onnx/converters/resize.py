@@ -29,7 +29,7 @@ _ROUNDINGS = {
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _ResizedAxis:
     size: int
     outputs: int
     scale: float
@@ -41,11 +41,9 @@ class _Axis:
 
     def places(self, transform: str, dtype: torch.dtype) -> Tensor:
         """Where each output lies in the input."""
-        x, scale, last = (
-            torch.arange(self.outputs, dtype=dtype),
-            torch.tensor(self.scale, dtype=dtype),
-            self.size - 1,
-        )
+        x = torch.arange(self.outputs, dtype=dtype)
+        scale = torch.tensor(self.scale, dtype=dtype)
+        last = self.size - 1
         if transform == "asymmetric":
             return x / scale
         if transform == "tf_half_pixel_for_nn":
@@ -71,7 +69,7 @@ def _given_scales(step: OnnxNode) -> list[float] | None:
     return step.numbers(2) if step.version >= 11 else step.numbers(1, "scales")
 
 
-def _axes(step: OnnxNode) -> dict[int, _Axis]:
+def _axes(step: OnnxNode) -> dict[int, _ResizedAxis]:
     chosen = [step.axis(axis) for axis in step.attr("axes") or range(step.rank)]
     lengths = [step[0].shape[axis] for axis in chosen]
     if sizes := step.numbers(3):
@@ -97,11 +95,11 @@ def _axes(step: OnnxNode) -> dict[int, _Axis]:
     if _transform(step) == "tf_crop_and_resize":
         corners = step.required(1)
         crops = list(zip(corners[: len(chosen)], corners[len(chosen) :], strict=True))
-    axes = zip(chosen, map(_Axis, lengths, sizes, scales, crops), strict=True)
+    axes = zip(chosen, map(_ResizedAxis, lengths, sizes, scales, crops), strict=True)
     return _resampled(step, {place: axis for place, axis in axes if not axis.is_unchanged})
 
 
-def _resampled(step: OnnxNode, axes: dict[int, _Axis]) -> dict[int, _Axis]:
+def _resampled(step: OnnxNode, axes: dict[int, _ResizedAxis]) -> dict[int, _ResizedAxis]:
     """onnxruntime copies a tensor whose shape stays, and under antialiasing each axis whose length stays."""
     same = {place for place, axis in axes.items() if axis.size == axis.outputs and axis.crop == (0.0, 1.0)}
     if not same or not (same == axes.keys() or step.flag("antialias")):
@@ -110,7 +108,7 @@ def _resampled(step: OnnxNode, axes: dict[int, _Axis]) -> dict[int, _Axis]:
     return {place: axis for place, axis in axes.items() if place not in same}
 
 
-def _nearest(step: OnnxNode, axis: _Axis) -> Tensor:
+def _nearest(step: OnnxNode, axis: _ResizedAxis) -> Tensor:
     """The pixel that is picked can hang on the rounding: onnxruntime's pick, else the formula in float32."""
     rounding = step.choice("nearest_mode", _ROUNDINGS, "ceil" if axis.scale < 1 else "floor")
     if step.version >= 11 and _transform(step) != "tf_crop_and_resize":
@@ -126,7 +124,7 @@ def _cubic(distance: Tensor, a: float) -> Tensor:
     return torch.where(distance < 1, near, far * (distance < 2))
 
 
-def _interpolation(step: OnnxNode, axis: _Axis, *, cubic: bool) -> Taps:
+def _interpolation(step: OnnxNode, axis: _ResizedAxis, *, cubic: bool) -> Taps:
     places = axis.places(_transform(step), torch.float64)[:, None]
     squeeze = min(1.0, axis.scale) if step.flag("antialias") else 1.0
     reach = math.ceil((1 + cubic) / squeeze)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class Outline:
+class Polygon:
     """Each pair (x, y) lies between two chains of segments, through (x, low) and through (x, high).
 
     The tensors are (vertices, regions, entries), and x ascends along the first axis.
@@ -20,10 +20,10 @@ class Outline:
     low: Tensor
     high: Tensor
 
-    def at(self, columns: Tensor) -> Outline:
+    def at(self, columns: Tensor) -> Polygon:
         """With a new axis for rows, before the entries."""
         index = columns.expand(len(self.x), -1, -1)
-        return Outline(*(each.gather(2, index)[:, :, None] for each in (self.x, self.low, self.high)))
+        return Polygon(*(each.gather(2, index)[:, :, None] for each in (self.x, self.low, self.high)))
 
     def slopes(self) -> tuple[Tensor, Tensor]:
         """Of the lines below and above that come closest at the middle, and so leave the least area."""
