@@ -14,7 +14,7 @@ from torch import Tensor
 from lipcheck.errors import ModelError
 from lipcheck.formats.samples import samples_for
 from lipcheck.graph import Box, Graph, Node, Value
-from lipcheck.ops import Activation, Opaque, Resample
+from lipcheck.ops import Activation, BatchNorm, Opaque, Resample
 
 Outputs = Sequence[Tensor | None]
 Original = Callable[..., Outputs]
@@ -190,6 +190,11 @@ class _SampleRun:
             result = result + moved / 4 * torch.randn(
                 result.shape, generator=self.generator, dtype=result.dtype
             )
+        if isinstance(
+            node.op, BatchNorm
+        ):  # Its bias may cancel the scaled mean, and not that one's rounding.
+            scaled = (node.op.mean.tensor * node.op.slope).expand_as(result)
+            result = result + (self._rounded(node, scaled) - scaled)
         return self._rounded(node, result)
 
     def _rounded(self, node: Node, x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """An observed slope is never above the constant, even where rounding or a solver's error is all it sees."""
 
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -108,3 +109,43 @@ def test_resnet18_shows_a_slope_of_400():
         timm.create_model("resnet18.a1_in1k", pretrained=True), input_shape=(1, 3, 224, 224)
     )
     assert steepest.steepest_secant(Problem(model.graph), Effort(), thorough=True).slope >= 400
+
+
+@pytest.mark.parametrize("edge", [1000.0, 2.0**20])
+@pytest.mark.parametrize("region", ["scaled box", "ball"])
+def test_a_kink_on_the_edge_of_a_region_is_not_crossed(edge, region):
+    """A proof's region is rounded outward, over the kink. On the real one the model is x1 + 5."""
+    model = Formula(lambda x: F.relu(100 * x[:, 0] - 100 * edge) + F.relu(x[:, 1] + 5))
+    box = {
+        "input_range": (np.array([[edge - 1, -1]]), np.array([[edge, 1]])),
+        "input_scale": np.array([[0.7, 1]]),
+    }
+    options = {"around": np.array([[edge - 1, 0]]), "within": 1.0} if region == "ball" else box
+    report = lipcheck.estimate(model, input_shape=(1, 2), norm="inf", gains=True, **options)
+    assert 0.999 < report.network.lower <= 1
+    assert report.gains.lower[0][0] == 0
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_saved_witness_is_as_steep_as_lower_in_uneven_units(seed, tmp_path):
+    torch.manual_seed(seed)
+    model, scale = (
+        nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 1)).double(),
+        np.array([[1e-4, 1e4]]),
+    )
+    options = {"input_range": (1, 2), "input_scale": scale, "norm": "inf", "witness": tmp_path / "w.npz"}
+    lower = lipcheck.estimate(model, input_shape=(1, 2), **options).network.lower
+    exact, saved = np.vectorize(Fraction), np.load(tmp_path / "w.npz")
+    (first, bias, last), ends = (
+        (exact(p.detach()) for p in [*model.parameters()][:3]),
+        (saved["x1"], saved["x2"]),
+    )
+    rise = np.subtract(*(np.maximum(exact(x) @ first.T + bias, 0) @ last.T for x in ends))
+    assert lower <= abs(rise).max() / abs((exact(ends[0]) - exact(ends[1])) / exact(scale)).max()
+
+
+def test_a_batch_norm_whose_bias_cancels_its_mean_is_read():
+    model = nn.BatchNorm1d(2).eval()
+    model.running_mean.fill_(3e4), model.bias.data.fill_(3e4)
+    network = lipcheck.estimate(model, input_shape=(1, 2)).network
+    assert 0.999 < network.lower <= (1 + model.eps) ** -0.5 <= network.upper < 1

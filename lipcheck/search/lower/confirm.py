@@ -13,6 +13,7 @@ from lipcheck import budget, deadline
 from lipcheck.errors import ModelError
 from lipcheck.graph import Graph, Node, Op, split_inputs
 from lipcheck.proof.problem import Problem
+from lipcheck.rounding import error_of
 from lipcheck.search.lower.domain import Domain, size
 from lipcheck.search.lower.work import pass_dtype
 from lipcheck.search.witness import Witness
@@ -46,8 +47,12 @@ def _confirmed(problem: Problem, first: Tensor, second: Tensor, known: float) ->
         rise, run = size(difference, norm), size(first - second, norm)
         if known and rise <= known * (1 + budget.LEAST_SLOPE_GAIN) * run:
             return None
+        # A kink may part the ends. That tells only on the short secants of a search in float64.
+        ends = (first, second) if pass_dtype(graph) == torch.float64 else (first,)
         with torch.enable_grad():
-            slope = (rise - 2 * _rounding(problem, first, difference)) / run
+            lost = 2 * torch.stack([_rounding(problem, end, difference) for end in ends]).mean()
+        # A saved witness is rounded as it goes back to the model's own units.
+        slope = (rise - lost) / (run + error_of(4) * size(first * (first != second), norm))
     return Witness(max(0.0, slope.nan_to_num(0.0, 0.0).item()) * (1 - 1e-12), first.cpu(), second.cpu())
 
 

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from lipcheck import budget
+from lipcheck.graph import Box
 from lipcheck.proof.paths import L1, L2, LINF, Norm
 from lipcheck.proof.problem import Problem
+from lipcheck.rounding import error_of
 from lipcheck.search.lower.anchors import anchors_of
 
 
@@ -33,10 +35,20 @@ def aligned(rows: Tensor, norm: Norm) -> Tensor:
     return rows.sign()
 
 
+def _inward(box: Box) -> tuple[Tensor, Tensor]:
+    """A proof's box is rounded outward, and a kink may lie in that sliver, where it would count as steep."""
+    lo, hi = (
+        end + (way * error_of(8) * end.abs()).nan_to_num(0.0, 0.0, 0.0)
+        for end, way in ((box.lo, 1), (box.hi, -1))
+    )
+    middle = box.lo.lerp(box.hi, 0.5)
+    return lo.where(lo < hi, middle), hi.where(lo < hi, middle)
+
+
 class Domain:
     def __init__(self, problem: Problem, device: str, seed: int) -> None:
         self.norm, self.ball, self.admits = problem.norm, problem.region.ball, problem.admits
-        self.lo, self.hi = problem.box.lo.to(device), problem.box.hi.to(device)
+        self.lo, self.hi = (end.to(device) for end in _inward(problem.box))
         self.random = torch.Generator().manual_seed(seed)
         self.free = ~(self.hi - self.lo).isfinite()
         self.width = (self.hi - self.lo).where(~self.free, 1.0)

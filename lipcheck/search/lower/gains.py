@@ -128,7 +128,7 @@ def _secants(
         parts, left = order.split(size) if len(order) else (), left - len(order)
         for part, _ in zip(parts, deadline.paced(len(parts)), strict=False):
             start, axis = points[pairs[part] // inputs], (pairs[part] % inputs)[:, None]
-            end = start.scatter_add(1, axis, reach * width[axis]).clamp(problem.box.lo, problem.box.hi)
+            end = start.scatter_add(1, axis, reach * width[axis]).clamp(domain.lo, domain.hi)
             rises = (run_flat(graph, end) - at_starts[origins[part]]) / (end - start).gather(1, axis)
             rises = (
                 rises.abs().nan_to_num(0.0, 0.0, 0.0)
