@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -39,13 +41,28 @@ class Pilot(Proposer):
         """`data` holds flat starting points."""
         super().__init__(effort)
         self.problem = problem
-        if effort.observe:
-            self.slopes = search = SlopeSearch(problem, effort, data)
-            with deadline.share(budget.QUICK_SHARE):
-                self.witness = led(search.quick)
+        self.slopes = SlopeSearch(problem, effort, data) if effort.observe else None
+        self.lone_layer = self.slopes.lone_layer() if self.slopes else None
+        if self.lone_layer is None:
+            self._observe()
         self.left_after_ranges = (1 - budget.RANGES_SHARE) * deadline.remaining()
 
+    def _observe(self) -> None:
+        place, self.lone_layer = self.lone_layer, None
+        if search := self.slopes:
+            top = self.notes.get(f"layers/{place}")
+            find = (
+                search.quick
+                if place is None or not top
+                else partial(search.along_singular_vector, place, top.vector)
+            )
+            with deadline.share(budget.QUICK_SHARE):
+                self.witness = led(find)
+
     def __call__(self, path: str, question: object) -> Answer:
+        if isinstance(question, Method) and self.lone_layer is not None:  # The layers are proved by now.
+            self.gather()
+            self._observe()
         if isinstance(question, Method) and question.norm is self.problem.norm:
             self.upper = min(self.upper, float_above(question.known))
         if isinstance(question, Attempt) and question.tuned and self.effort.tight and self.must_decide:

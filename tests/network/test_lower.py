@@ -149,3 +149,13 @@ def test_a_batch_norm_whose_bias_cancels_its_mean_is_read():
     model.running_mean.fill_(3e4), model.bias.data.fill_(3e4)
     network = lipcheck.estimate(model, input_shape=(1, 2)).network
     assert 0.999 < network.lower <= (1 + model.eps) ** -0.5 <= network.upper < 1
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(300, 200), (200, 300), (1030, 1030)])
+def test_a_lone_dense_layer_is_observed_at_its_singular_value(inputs, outputs, tmp_path):
+    torch.manual_seed(0)
+    layer = nn.Linear(inputs, outputs).double()
+    network = lipcheck.estimate(layer, input_shape=(1, inputs), witness=tmp_path / "w.npz").network
+    step = torch.from_numpy(np.subtract(*(np.load(tmp_path / "w.npz")[name] for name in ("x1", "x2"))))
+    truth, seen = torch.linalg.matrix_norm(layer.weight, 2), (step @ layer.weight.T).norm() / step.norm()
+    assert truth * (1 - 1e-6) <= network.lower <= seen <= network.upper <= truth * (1 + 2e-4)

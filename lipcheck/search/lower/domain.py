@@ -37,6 +37,8 @@ def aligned(rows: Tensor, norm: Norm) -> Tensor:
 
 def _inward(box: Box) -> tuple[Tensor, Tensor]:
     """A proof's box is rounded outward, and a kink may lie in that sliver, where it would count as steep."""
+    if box.says_nothing:
+        return box.lo, box.hi
     lo, hi = (
         end + (way * error_of(8) * end.abs()).nan_to_num(0.0, 0.0, 0.0)
         for end, way in ((box.lo, 1), (box.hi, -1))

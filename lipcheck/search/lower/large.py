@@ -54,10 +54,12 @@ def _gradient(graph: Graph, point: Tensor, domain: Domain) -> Tensor:
         saved, weight = kept.pop(node), pulled.pop(node.output, None)
         if weight is None or not node.inputs:
             continue
-        probes = [x.float() for x in saved] if saved else [point.new_zeros(x.shape) for x in node.inputs]
+        probes = saved or [point.new_zeros(x.shape) for x in node.inputs]
+        if node.op.kind != "pool":  # A maximum loses nothing in 16 bits, and keeps many copies of its input.
+            probes = [x.float() for x in probes]
         result = node.op.run(*(probe.requires_grad_() for probe in probes))
         if result.requires_grad:
-            shares = torch.autograd.grad(result, probes, weight, materialize_grads=True)
+            shares = torch.autograd.grad(result, probes, weight.to(result), materialize_grads=True)
             for value, share in zip(node.inputs, shares, strict=True):
-                pulled[value] = pulled[value] + share if value in pulled else share
+                pulled[value] = pulled[value] + share if value in pulled else share.float()
     return torch.cat([pulled.get(x, point.new_zeros(x.shape)).flatten() for x in graph.inputs])

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from lipcheck import budget, deadline
 from lipcheck.errors import LipcheckError
-from lipcheck.graph import Graph, Value
+from lipcheck.graph import Graph, Node, Value
 from lipcheck.graph.constants import constants_in, graph_with
-from lipcheck.ops import Linear
+from lipcheck.ops import Affine, Dense, Linear, Reshape
+from lipcheck.proof.paths import L2
 from lipcheck.proof.problem import Problem
 from lipcheck.search.effort import Effort
 from lipcheck.search.lower.ascent import Secants, ascend
@@ -42,6 +44,26 @@ class SlopeSearch:
         graph = self.problem.graph
         if not self.domain.is_empty and all(_entries(ends) for ends in (graph.inputs, graph.outputs)):
             self._keep(self._search(budget.QUICK_SEARCH, None), math.inf)
+        return self.best
+
+    def lone_layer(self) -> int | None:
+        """The place of a dense layer that is the whole problem. The search for its norm finds the slope."""
+        problem, nodes = self.problem, self.problem.graph.nodes
+        places = [place for place, node in enumerate(nodes) if not _keeps_lengths(node)]
+        if len(places) != 1 or problem.norm is not L2 or problem.subset or not self.domain.free.all():
+            return None
+        op, shape = nodes[places[0]].op, (nodes[places[0]].output.size, len(self.domain.lo))
+        return places[0] if isinstance(op, Dense) and op.weight.shape == shape else None
+
+    def along_singular_vector(self, place: int, vector: Tensor) -> Witness | None:
+        """The vector is on the narrower side of the lone layer's matrix."""
+        op, vector = cast(Dense, self.problem.graph.nodes[place].op), vector.to(self.domain.lo)[None]
+        if op.weight.shape[0] <= op.weight.shape[1]:
+            vector = Dense(op.weight.map(torch.t), None).run(vector)
+        domain, origin = self.domain, self.domain.project(torch.zeros_like(vector))
+        self.best = next(
+            iter(confirmed_along(self.problem, domain, origin, domain.steepest(vector), [1.0])), None
+        )
         return self.best
 
     def thorough(self, enough: float = math.inf) -> Witness | None:
@@ -141,6 +163,10 @@ def _clamped(count: float, limits: tuple[int, int]) -> int:
 
 def _is_batched(graph: Graph) -> bool:
     return all(node.op.kind != "other" for node in graph.nodes)
+
+
+def _keeps_lengths(node: Node) -> bool:
+    return isinstance(node.op, Reshape) or (isinstance(node.op, Affine) and node.op.scale is None)
 
 
 def _is_affine(graph: Graph) -> bool:

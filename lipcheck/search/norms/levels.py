@@ -42,6 +42,10 @@ def _top_vector(matrix: Tensor, care: int, seed: int) -> Tensor:
     if len(matrix) <= budget.SMALL_ORDER or care > 1:
         return torch.linalg.eigh(matrix).eigenvectors[:, -1]
     tolerance = 1e-13 if care else 5e-8 if len(matrix) <= budget.LARGE_ORDER else 8e-5
+    if not care and len(matrix) > budget.LARGE_ORDER and 1e-12 < matrix.diagonal().abs().max() < 1e12:
+        # Reading the matrix takes most of each step.
+        single = matrix.to(torch.complex64 if matrix.is_complex() else torch.float32)
+        return top_vector(single, tolerance, seed).to(matrix)
     return top_vector(matrix, tolerance, seed + care)
 
 
