@@ -135,8 +135,10 @@ REGRESSED_CUTS, REGRESSED_NEURONS, RIDGE = 8, 64, 0.05
 FEASIBILITY_STEPS, CENTRING = 24, 0.15
 LIPSDP_NEURONS, LIPSDP_WITH_FEW_INPUTS, LIPSDP_RANK = 24, 90, 6
 """It is tried from this many unstable neurons. A split of one of few inputs settles many for less."""
-KINK_SHARE, CROWD = 0.3, 24
+KINK_SHARE, CROWD = 0.25, 24
 """A kink is cut if it has that share of the best input's score, while so few neurons are unstable."""
+STALL_FAVOUR, STALL_FADING = 2.0, 0.5
+"""Each split that settled no neuron favours kinks by this factor. Any other takes back that share of one."""
 LIPSDP_MOMENTUM = 0.5
 LIPSDP_NOISE = 0.03
 LIPSDP_STIFFEST = 1e-3

@@ -103,13 +103,19 @@ class JacobianSize(Question):
         """The quantities, over all slopes in those intervals, and the derivatives that gave them."""
         program = self.derivative.with_slopes(slopes)
         if self.norm is L2:
-            near, _, far = torch.linalg.svd(self.at_middle(slopes, cells), full_matrices=False)
+            near, _, far = torch.linalg.svd(_of_full_rank(self.at_middle(slopes, cells)), full_matrices=False)
             found = _derivatives(program, near.mT)
             bounds = _spectral(found, near, far)
         else:
             found = _derivatives(program, program.units(cells))
             bounds = _longest_row(found) if self.norm else far_end(found).magnitude.flatten(1)
         return (bounds * (1 + 4 * program.error)).nan_to_num(torch.inf, torch.inf), found
+
+
+def _of_full_rank(matrices: Tensor) -> Tensor:
+    """Nearly the same. Rounding would choose the vectors of a null space, and a replay would then differ."""
+    pattern = torch.arange(matrices[0].numel()).to(matrices).square().cos().view_as(matrices[0])
+    return matrices + 1e-5 * matrices.abs().amax((1, 2), keepdim=True) * pattern
 
 
 def _derivatives(program: Program, directions: Tensor) -> Propagation:

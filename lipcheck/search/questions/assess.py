@@ -23,14 +23,12 @@ from lipcheck.search.questions.scores import best_split, neuron_scores
 def assess(
     question: JacobianSize, limits: Cells, start: Tensor | None, targets: Tensor, known: Tensor
 ) -> tuple[Assessment, Tensor]:
-    """Also gives a likely (t, x) inside each cell. `start` counts its parent's unstable neurons."""
+    """Also gives a likely (t, x) inside each cell. `start` has its parent's unstable neurons and stalls."""
     space = question.space
     # Zonotopes loosen with each layer of unstable neurons, and lines around a smooth curve are dear.
     is_deep = len(space.rules) >= budget.BACKWARD_DEPTH and all(rule.kinks for rule in space.rules)
-    backward = (
-        torch.ones_like(limits.root[:, None] > 0) if start is None else start >= budget.BACKWARD_NEURONS
-    )
-    backward &= is_deep and space.affords_backward
+    start = limits.lo.new_tensor([torch.inf, 0]).expand(len(limits.lo), -1) if start is None else start
+    backward = (start[:, :1] >= budget.BACKWARD_NEURONS) & (is_deep and space.affords_backward)
     cells = space.enclose(limits.lo, limits.hi, backward)
     lo, hi = narrowed(space, cells)
     is_empty, points = cells.is_empty | (lo > hi).any(1), (lo + hi)[:, space.inputs] / 2
@@ -47,11 +45,14 @@ def assess(
         refutations[rows] = multipliers.where(refuted[:, None], 0.0)
     # A neuron that adds nothing to the bound may still hide that the cell is empty.
     floor = (1e-9 * found.losses.amax(1, keepdim=True) + 1e-200) * _is_unstable(space, cells.lo, cells.hi)
-    split = best_split(space, cells, found.losses + floor, found.gains + floor)
+    # Where kinks run side by side, a smaller box holds as many of them, and only a cut along one helps.
+    stalls = (start[:, 1] + torch.where(found.unstable >= start[:, 0], 1, -budget.STALL_FADING)).clamp(min=0)
+    favour = budget.STALL_FAVOUR**stalls
+    split = best_split(space, cells, found.losses + floor, found.gains + floor, favour)
     matrices = {"refutation": refutations, "lipsdp": found.multipliers.masked_fill(is_empty[:, None], 0.0)}
     bounds = found.bounds.masked_fill(is_empty[:, None], 0.0)
     work = _work(question, found, backward[:, 0])
-    matrices["backward"], parents = backward.double(), found.unstable[:, None].double()
+    matrices["backward"], parents = backward.double(), torch.stack([found.unstable.double(), stalls], 1)
     return Assessment(bounds, *split, matrices, work, found.unstable, parents), points
 
 

@@ -88,7 +88,9 @@ def as_shares(space: SplitSpace, variable: Tensor, threshold: Tensor) -> Answer:
     return {"threshold": share.where(is_share, threshold), "is_share": is_share.long()}
 
 
-def best_split(space: SplitSpace, cells: CellRanges, scores: Tensor, gains: Tensor) -> tuple[Tensor, Tensor]:
+def best_split(
+    space: SplitSpace, cells: CellRanges, scores: Tensor, gains: Tensor, favour: Tensor
+) -> tuple[Tensor, Tensor]:
     """An input where they are few, unless one kink causes much of the loss, which no box could leave."""
     thresholds, is_kink = _thresholds(space, cells)
     best, variable = gains.max(1)
@@ -98,7 +100,7 @@ def best_split(space: SplitSpace, cells: CellRanges, scores: Tensor, gains: Tens
         of_kink, kink = (gains * is_kink * _sharpness(space, cells)).max(1)
         # Among many unstable neurons only a smaller box helps, as a cut leaves the zonotope as it is.
         crowding = (scores.count_nonzero(1) / budget.CROWD).clamp(min=1).square()
-        at_kink = of_kink > budget.KINK_SHARE * crowding * of_input
+        at_kink = favour * of_kink > budget.KINK_SHARE * crowding * of_input
         variable = kink.where(at_kink, entry.where(of_input * 4 >= best, variable))
     threshold = thresholds.gather(1, variable[:, None])
     divides = (cells.lo.gather(1, variable[:, None]) < threshold) & (
