@@ -123,3 +123,15 @@ def test_a_neuron_that_only_rounding_keeps_off_is_unstable():
         replayed(problem_of(model, (1, 1), (-0.5, 2.0**-60)), {"parent": torch.zeros(0, dtype=torch.int64)})
         >= 1
     )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_bound_does_not_hang_on_rounding_where_the_jacobian_lacks_rank(seed):
+    """Another batch or machine rounds otherwise, and must replay the same claim."""
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
+    problem = problem_of(model, (1, 4), (-1, 1))
+    question = JacobianSize(problem, value_ranges(problem, NO_CHOICES), L2, "cpu")
+    middle = (torch.arange(8) < 2) * (1 + 1e-15 * torch.randn(CELLS, 8, dtype=torch.float64))
+    bounds, _ = question.measure([(middle - 0.25, middle + 0.25)], CELLS)
+    assert bounds.max() <= bounds.min() * (1 + 1e-9)
