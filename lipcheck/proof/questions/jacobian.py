@@ -103,7 +103,7 @@ class JacobianSize(Question):
         """The quantities, over all slopes in those intervals, and the derivatives that gave them."""
         program = self.derivative.with_slopes(slopes)
         if self.norm is L2:
-            near, _, far = torch.linalg.svd(_of_full_rank(self.at_middle(slopes, cells)), full_matrices=False)
+            near, far = _singular_vectors(self.at_middle(slopes, cells))
             found = _derivatives(program, near.mT)
             bounds = _spectral(found, near, far)
         else:
@@ -112,10 +112,17 @@ class JacobianSize(Question):
         return (bounds * (1 + 4 * program.error)).nan_to_num(torch.inf, torch.inf), found
 
 
-def _of_full_rank(matrices: Tensor) -> Tensor:
-    """Nearly the same. Rounding would choose the vectors of a null space, and a replay would then differ."""
-    pattern = torch.arange(matrices[0].numel()).to(matrices).square().cos().view_as(matrices[0])
-    return matrices + 1e-5 * matrices.abs().amax((1, 2), keepdim=True) * pattern
+def _singular_vectors(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """Those of a null space come from a fixed pattern. Left to rounding, they would make a replay differ."""
+    near, values, far = torch.linalg.svd(matrices, full_matrices=False)
+    is_kept = values > 1e-8 * values[:, :1]
+    if (rows := ~is_kept.all(1)).any():
+        left, right = (near * is_kept[:, None])[rows], (far * is_kept[..., None])[rows]
+        pattern = torch.arange(matrices[0].numel()).to(matrices).square().cos().view_as(matrices[0])
+        pattern = pattern - left @ (left.mT @ pattern)
+        filling = 1e-4 * values[rows, :1, None] * (pattern - pattern @ right.mT @ right) / matrices.shape[2]
+        near[rows], _, far[rows] = torch.linalg.svd(matrices[rows] + filling, full_matrices=False)
+    return near, far
 
 
 def _derivatives(program: Program, directions: Tensor) -> Propagation:
