@@ -24,10 +24,9 @@ def _bound(path: Path, lo: np.ndarray, hi: np.ndarray, options: dict[str, object
 
 
 def _beside(work: str, tree: Path, speedup: float, *arguments: object) -> Iterator[Row]:
-    (ours, peak, upper), (theirs, _, before) = (
-        isolated(_bound, *arguments),
-        isolated(_bound, *arguments, tree=tree),
-    )
+    """The best of three turns each, as a machine's speed drifts."""
+    runs = [[isolated(_bound, *arguments, tree=each) for each in (ROOT, tree)] for _ in range(3)]
+    (ours, peak, upper), (theirs, _, before) = map(min, zip(*runs, strict=True))
     yield Row(
         work, SECOND_RELEASE, ours, theirs, speedup=speedup, note=f"upper {upper:.4g}; peer {before:.4g}"
     )
