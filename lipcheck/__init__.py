@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         Gains,
         Layer,
         Network,
+        OutputRanges,
         Readings,
         Report,
         Source,
@@ -48,8 +49,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Candidate", "Certification", "Change", "Check", "Comparison", "ConvergenceError", "Conversion", "Drift",
     "Finetuning", "Gains", "Interrupted", "Layer", "LipcheckError", "Model", "ModelError", "Network",
-    "NewLayer", "Normalization", "PowerIteration", "Readings", "Report", "RewriteError", "SettingError",
-    "Source", "TrustError", "UsageError",
+    "NewLayer", "Normalization", "OutputRanges", "PowerIteration", "Readings", "Report", "RewriteError",
+    "SettingError", "Source", "TrustError", "UsageError",
     "certify", "check", "differentiable_bound", "estimate", "finetune", "implicit", "load", "nn",
     "normalize", "power_iteration", "verify",
 ]  # fmt: skip

@@ -76,10 +76,22 @@ class Network:
 
 @dataclass(frozen=True, kw_only=True)
 class Gains:
-    """The largest slope of each output in each input: a row for each output, a column for each input."""
+    """The slope of each output in each input: a row for each output, a column for each input."""
 
     lower: tuple[tuple[float, ...], ...]
     upper: tuple[tuple[float, ...], ...]
+    """The largest magnitude, observed and proved."""
+    min: tuple[tuple[float, ...], ...]
+    max: tuple[tuple[float, ...], ...]
+    """The proved ends, with their signs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputRanges:
+    """The proved ends of each output on the region, in the model's own units."""
+
+    min: tuple[float, ...]
+    max: tuple[float, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,6 +164,7 @@ class Report:
     checks: tuple[Check, ...] | None = None
     baseline: Comparison | None = None
     gains: Gains | None = None
+    outputs: OutputRanges | None = None
 
     @property
     def passed(self) -> bool:
@@ -177,8 +190,9 @@ class Report:
         data = {"schema": SCHEMA, **asdict(self)}
         if self.checks is None:
             del data["checks"], data["baseline"]
-        if self.gains is None:
-            del data["gains"]
+        for optional in ("gains", "outputs"):
+            if data[optional] is None:
+                del data[optional]
         return strict_json(data)
 
 

@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,8 +17,9 @@ from lipcheck.errors import RewriteError
 from lipcheck.formats.implicit import VERSION_KEY
 from lipcheck.formats.model import Model
 from lipcheck.formats.runnable import GraphModule
-from lipcheck.graph import Graph, Node, Value, run_flat
+from lipcheck.graph import Graph, Node, Shape, Value, run_flat
 from lipcheck.graph.arithmetic import Arithmetic, Spelling
+from lipcheck.graph.batch import split_inputs
 from lipcheck.graph.constants import constants_of
 from lipcheck.ops import Affine, Constant, Opaque, Weighted
 from lipcheck.ops.base import largest
@@ -31,9 +31,13 @@ Run = Callable[[Tensor], Tensor | None]
 class Running:
     graph: Graph
     arithmetic: Arithmetic
-    input_dtype: torch.dtype
+    input_dtypes: tuple[torch.dtype, ...]
     run: Run = lambda _: None
-    """The model's own outputs for a stack of inputs, or None where no runtime here can give them."""
+    """The model's own flat outputs for a stack of inputs, or None where no runtime here can give them."""
+
+    @property
+    def input_dtype(self) -> torch.dtype:
+        return self.input_dtypes[0]
 
     def emulate(self, samples: Tensor) -> Tensor:
         """The graph's outputs in the coarsest dtype, as `to_module` would give them."""
@@ -42,9 +46,14 @@ class Running:
 
 
 def as_it_runs(model: Model, graph: Graph, until: str | None) -> Running:
-    """`graph` is the model's, cut at `until`, and has one input and one output."""
+    """`graph` is the model's, cut at `until`."""
     if any(isinstance(node.op, Opaque) for node in graph.nodes):
         return _by_its_constants(model, graph)  # It has no bound, which the caller reports.
+    return read_with_dtypes(model, graph, until)
+
+
+def read_with_dtypes(model: Model, graph: Graph, until: str | None) -> Running:
+    """`as_it_runs`, also for a model without a bound."""
     if model.source.format == "onnx":
         return _from_onnx(model, graph, until)
     module = model.to_module()
@@ -56,7 +65,11 @@ def as_it_runs(model: Model, graph: Graph, until: str | None) -> Running:
     translation = recording.translation
     running = _typed(graph, translation.graph, until, translation.emitter.nodes, recording.typed)
     arithmetic = replace(running.arithmetic, tolerance=recording.tolerance(running.arithmetic.default[0]))
-    return replace(running, arithmetic=arithmetic, run=partial(recording.run, until=until))
+
+    def run(samples: Tensor) -> Tensor | None:
+        return _laid_flat(recording.run(split_inputs(graph, samples.flatten(1)), until), graph)
+
+    return replace(running, arithmetic=arithmetic, run=run)
 
 
 def _from_onnx(model: Model, graph: Graph, until: str | None) -> Running:
@@ -64,14 +77,23 @@ def _from_onnx(model: Model, graph: Graph, until: str | None) -> Running:
 
     # The file may be gone by now, and the model's reader of stored tensors still holds its document.
     translation = TypedTranslation(model.stored.__self__, model.request)  # type: ignore[attr-defined]
-    running = _typed(graph, translation.graph(), until, translation.b.nodes, translation.typed)
-    run_one = translation.runner(running.graph.outputs[0])
+    again = translation.graph(translation.part)
+    running = _typed(graph, again, until, translation.b.nodes, translation.typed)
+    run_one = translation.runner(running.graph)
 
     def run(samples: Tensor) -> Tensor | None:
-        results = [y for x in samples if run_one and (y := run_one(x)) is not None]
-        return torch.stack(results).double() if len(results) == len(samples) else None
+        stacks = split_inputs(graph, samples.flatten(1))
+        return _laid_flat([run_one(*sample) or [] for sample in zip(*stacks, strict=True)], graph)
 
     return replace(running, run=run)
+
+
+def _laid_flat(results: Sequence[Sequence[Tensor]] | None, graph: Graph) -> Tensor | None:
+    """A row for each sample. None unless a runtime's results are the graph's outputs."""
+    sizes = [value.size for value in graph.outputs]
+    if not results or any([y.numel() for y in outputs] != sizes for outputs in results):
+        return None
+    return torch.stack([torch.cat([y.double().flatten() for y in outputs]) for outputs in results])
 
 
 def _by_its_constants(model: Model, graph: Graph) -> Running:
@@ -89,7 +111,7 @@ def _by_its_constants(model: Model, graph: Graph) -> Running:
         from lipcheck.nn.solvers import default_tolerance
 
         tolerance = default_tolerance(dtype)
-    running = Running(graph, Arithmetic((dtype,), tolerance=tolerance), dtype)
+    running = Running(graph, Arithmetic((dtype,), tolerance=tolerance), (dtype,) * len(graph.inputs))
     return replace(running, run=running.emulate)
 
 
@@ -108,8 +130,8 @@ def _typed(
     """`graph` is the second reading, and `applied` has its nodes as they were before any was rewritten."""
     default = _coarsest_first(dtype for _, dtype in typed)
     graph = graph.ending_at(graph.names.get(until, ())) if until else graph
-    if [len(graph.inputs), [value.shape for value in graph.outputs]] != [1, [checked.outputs[0].shape]]:
-        return Running(checked, Arithmetic(default), default[0])
+    if _interface(graph) != _interface(checked):
+        return Running(checked, Arithmetic(default), default[:1] * len(checked.inputs))
     dtypes: dict[Value, tuple[torch.dtype, ...]] = {}
     for value, dtype in typed:
         if (dtype.is_floating_point or dtype.is_complex) and dtype.to_real() not in dtypes.get(value, ()):
@@ -128,8 +150,13 @@ def _typed(
                 dtype for step in steps for v in (*step.inputs, step.output) for dtype in dtypes.get(v, ())
             ]
             dtypes[node.output] = _coarsest_first(inner or default)
-    given = next((dtype for value, dtype in typed if value is graph.inputs[0]), None)
-    return Running(graph, Arithmetic(default, dtypes, spellings), given or default[0])
+    first_types = dict(reversed(typed))
+    given = tuple(first_types.get(value, default[0]) for value in graph.inputs)
+    return Running(graph, Arithmetic(default, dtypes, spellings), given)
+
+
+def _interface(graph: Graph) -> list[list[Shape]]:
+    return [[value.shape for value in values] for values in (graph.inputs, graph.outputs)]
 
 
 def _steps_behind(written: dict[Value, Node], value: Value, graph: Graph) -> tuple[list[Node], list[Value]]:

@@ -64,7 +64,7 @@ def _on_the_mode(model: Model, call: Invocation | None) -> tuple[str, ...]:
 def record_parts(model: Model, names: Sequence[str]) -> dict[str, Model]:
     """Each of these submodules alone, all from the same two runs of the model."""
     module, request = model.to_module(), model.request
-    calls = _shaped_calls(module, request)
+    calls = shaped_calls(module, request)
     whole, (readings, parts) = settled(
         calls, lambda call: (call, read_parts(module, call, names, request.input_range))
     )
@@ -85,10 +85,10 @@ def uses_of_sizes(module: nn.Module, requests: Sequence[Request]) -> list[SizeUs
             passes.taped(call)
         return call
 
-    return size_uses(module, [settled(_shaped_calls(module, request), taken) for request in requests])
+    return size_uses(module, [settled(shaped_calls(module, request), taken) for request in requests])
 
 
-def _shaped_calls(module: nn.Module, request: Request) -> Iterator[Invocation]:
+def shaped_calls(module: nn.Module, request: Request) -> Iterator[Invocation]:
     if (calls := _calls(module, request)) is not None:
         return calls
     guessed = _read_dense_model(module, replace(request, input_range=None))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,27 +14,35 @@ from lipcheck.errors import ConvergenceError, ModelError
 from lipcheck.formats.model import Request
 from lipcheck.formats.pytorch.containers import contents_of
 from lipcheck.formats.pytorch.implicit import LAYERS
+from lipcheck.formats.pytorch.inputs import exported_shapes
 from lipcheck.formats.pytorch.invocation import Invocation, from_examples, from_shapes
-from lipcheck.formats.pytorch.passes import passes_of
+from lipcheck.formats.pytorch.parts import read_parts
+from lipcheck.formats.pytorch.passes import Nesting, Passes, passes_of
 from lipcheck.formats.pytorch.reading import read_nested, settled
+from lipcheck.formats.pytorch.record import shaped_calls
 from lipcheck.formats.pytorch.state import preserved, switch_to_eval
 from lipcheck.formats.pytorch.translate import TapeTranslation
 from lipcheck.graph import Shape, Value
 
 
 class TypedRecording:
-    """Of a module with one input that varies. `shape` is that input's, if the request does not tell it."""
+    """Of the module, or of the submodule that the request names."""
 
     def __init__(self, module: nn.Module, request: Request, shape: Shape) -> None:
-        self.module = module
-        if request.example_inputs is None:
-            calls = from_shapes(module, request.input_shapes or [(None, shape)], request.fix)
-        else:
+        """`shape` is that of the first input, if the request does not tell it."""
+        self.module, self._path = module, request.module or ""
+        if request.module is not None:
+            calls: Iterable[Invocation] = [_call_of_part(module, request, request.module)]
+            self.module = module.get_submodule(request.module)
+        elif request.example_inputs is not None:
             calls = from_examples(module, request.example_inputs, request.fix)
-        self.call, self.translation = settled(calls, self._record)
+        else:
+            shapes = request.input_shapes or exported_shapes(module) or [(None, shape)]
+            calls = from_shapes(module, shapes, request.fix)
+        self.call, self.translation = settled(calls, partial(self._record, module))
 
-    def _record(self, call: Invocation) -> tuple[Invocation, TapeTranslation]:
-        with passes_of(self.module, read_nested) as passes:
+    def _record(self, root: nn.Module, call: Invocation) -> tuple[Invocation, TapeTranslation]:
+        with _inside(root, self._path) if self._path else passes_of(root, read_nested) as passes:
             return call, TapeTranslation(passes.first(call), passes.module, passes.path)
 
     @property
@@ -45,16 +54,19 @@ class TypedRecording:
         layers = (layer for layer in self.module.modules() if isinstance(layer, LAYERS))
         return max((layer.tolerance(dtype) for layer in layers), default=0.0)
 
-    def run(self, samples: Tensor, until: str | None) -> Tensor | None:
-        """None where the samples are embeddings, or `until` names no one tensor that Python sees."""
-        if [each.role for each in self.call.inputs if each.role != "held"] != ["real"]:
+    def run(self, stacks: Sequence[Tensor], until: str | None) -> list[list[Tensor]] | None:
+        """Each sample's outputs, from a stack of samples for each input that varies.
+
+        None where the samples are embeddings, or `until` names nothing that Python sees.
+        """
+        if [each.role for each in self.call.inputs if each.role != "held"] != ["real"] * len(stacks):
             return None
         results = []
         solvers = {name: each for name, each in self.module.named_modules() if isinstance(each, LAYERS)}
         with self._watching(until) as seen:
-            for x in samples:
+            for sample in map(iter, zip(*stacks, strict=True)):
                 tensors = [
-                    (x.to(each.tensor) if each.role == "real" else each.tensor).clone()
+                    (next(sample).to(each.tensor) if each.role == "real" else each.tensor).clone()
                     for each in self.call.inputs
                 ]
                 args, kwargs = self.call.arguments(tensors)
@@ -68,16 +80,17 @@ class TypedRecording:
                     for name, tensor in _tensors(returned).items()
                     if until in (None, name, name.removeprefix("output."))
                 ]
-                if len(found) != 1:
+                if not found:
                     return None
-                results.append(found.pop().cpu().double())
-        return torch.stack(results)
+                results.append([tensor.cpu().double() for tensor in found])
+                seen.clear()
+        return results
 
     @contextmanager
     def _watching(self, until: str | None) -> Iterator[list[Tensor]]:
         """In eval mode, with a list that collects what that submodule returns."""
         seen: list[Tensor] = []
-        part = dict(self.module.named_modules()).get(until or None)
+        part = dict(self.module.named_modules(prefix=self._path)).get(until or None)
         with ExitStack() as stack:
             for context in (preserved(self.module), torch.no_grad(), torch._C._DisableAutocast()):
                 stack.enter_context(context)
@@ -89,6 +102,23 @@ class TypedRecording:
                     )
                 )
             yield seen
+
+
+def _call_of_part(root: nn.Module, request: Request, name: str) -> Invocation:
+    """As the model first makes it."""
+    readings, _ = settled(shaped_calls(root, request), lambda call: read_parts(root, call, [name], None))
+    return readings[name].call
+
+
+@contextmanager
+def _inside(root: nn.Module, path: str) -> Iterator[Passes]:
+    """A nested recording leaves the mode alone, so it is set here."""
+    part = root.get_submodule(path)
+    first_name = next(name for name, each in root.named_modules() if each is part)
+    with preserved(root):
+        switch_to_eval(root)
+        with passes_of(root, read_nested, Nesting(path=first_name)) as passes:
+            yield passes
 
 
 def _require_solved(solvers: Mapping[str, nn.Module]) -> None:

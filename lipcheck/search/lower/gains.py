@@ -32,7 +32,8 @@ def gain_table(
         )
         return None
     lower = observed_gains(problem, observer).minimum(upper) if observer else torch.zeros_like(upper)
-    return Gains(lower=tuple(map(tuple, lower.tolist())), upper=tuple(map(tuple, upper.tolist())))
+    ends = {"lower": lower, "upper": upper, "min": -upper, "max": upper}
+    return Gains(**{name: tuple(map(tuple, table.tolist())) for name, table in ends.items()})
 
 
 def observed_gains(problem: Problem, proposer: Proposer) -> Tensor:
