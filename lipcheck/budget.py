@@ -145,6 +145,30 @@ LIPSDP_STIFFEST = 1e-3
 """The least r, for the multiplier of a neuron with one slope. Rounding grows as r shrinks."""
 LIPSDP_INFLATIONS = (0.004, 0.03, 0.2, 1.0, 4.0, 40.0)
 
+# Limits on slopes and outputs.
+
+DECISION_WORK = 4e11
+"""For one tree, without a timeout."""
+EXACT_ENTRIES = 2**15
+"""The weights that one pass in decimals may multiply."""
+MOST_EXACT_CELLS = 32
+"""In a batch."""
+MOST_ENTRIES_BY_LINES = 16
+"""A line of the Jacobian that is no longer gets a backward bound for each entry."""
+MIXING_STEPS, MIXING_RATE = 12, 2.0
+GAMMA = 0.0
+MOST_UNCONFIRMED = 24
+ROUNDS_TO_A_CLIMB = 8
+CASE_SEARCH_SHARE = 0.75
+CASE_TUNING_STEPS = 8
+TUNING_REACH = 1.0
+"""A cell is tuned if it lacks less than this share of what its neurons' lines lose."""
+NEURON_FAVOUR = 1.0
+CASE_SEARCH = 2e9, 2048, 64, 40
+"""For the inputs deepest in each case: the work, and the most samples, climbers and steps."""
+CONFIRMED_AT_ONCE = 4
+"""How many of a round's best violations the model itself is run on."""
+
 # Trees for the longest row.
 
 MOST_ROWS, MOST_ROW_ROUNDS = 32, 32

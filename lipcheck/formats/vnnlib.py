@@ -1,4 +1,4 @@
-"""The input region of a VNN-LIB property, and the smallest box around it.
+"""A VNN-LIB property: the whole of it, or its input region and the smallest box around that.
 
 The `vnnlib` package parses only version 2 of the language, and published properties are in version 1.
 """
@@ -6,13 +6,15 @@ The `vnnlib` package parses only version 2 of the language, and published proper
 from __future__ import annotations
 
 import gzip
+import hashlib
 import itertools
 import math
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from decimal import localcontext
+from decimal import Decimal, localcontext
 from pathlib import Path
 
 import numpy as np
@@ -49,8 +51,40 @@ class Hull:
     region: Polytopes
 
 
+@dataclass(frozen=True, eq=False)
+class Property:
+    """What must not happen: a union of cases, each a box of inputs with some conditions.
+
+    A condition is `weights . v[index] + constant >= 0`, or above 0 where it is strict. v is the outputs and
+    then the inputs. Each number is the nearest float64.
+    """
+
+    lo: Tensor
+    hi: Tensor
+    """(cases, inputs)."""
+    index: Tensor
+    weights: Tensor
+    """(cases, conditions, terms). Shorter cases repeat a condition."""
+    constants: Tensor
+    is_strict: Tensor
+    outputs: int
+    """How many the file declares."""
+    digest: str
+
+
 def read_vnnlib(path: Path) -> Hull:
     """Conditions on outputs say what is to be verified there, and play no part."""
+    with _reading(path, "gives no range as a VNN-LIB property", ", or give an .npz with lo and hi") as data:
+        return _Assertions(commands(decoded(data))).hull(path.name)
+
+
+def read_property(path: Path) -> Property:
+    with _reading(path, "cannot be checked as a VNN-LIB property", "") as data:
+        return _WholeAssertions(commands(decoded(data))).whole(hashlib.sha256(data).hexdigest())
+
+
+@contextmanager
+def _reading(path: Path, failure: str, alternative: str) -> Iterator[bytes]:
     try:
         with path.open("rb") as file:
             data = (gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP) else file).read(
@@ -59,19 +93,18 @@ def read_vnnlib(path: Path) -> Hull:
         if len(data) > MOST_BYTES:
             raise ValueError(f"it is past the limit of {MOST_BYTES:,} bytes")
         with localcontext(ARITHMETIC):
-            return _Property(commands(decoded(data))).hull(path.name)
+            yield data
     except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise UsageError(
-            f"{path} gives no range as a VNN-LIB property: {error}. Mend it, or give an .npz with lo and hi."
-        ) from error
+        raise UsageError(f"{path} {failure}: {error}. Mend it{alternative}.") from error
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
 
 
-class _Property:
+class _Assertions:
     def __init__(self, forms: Iterable[SExpression]) -> None:
         self.inputs: dict[str, None] = {}
-        self.outputs: set[str] = set()
+        self.outputs: dict[str, None] = {}
+        self.hidden: set[str] = set()
         self.variables: set[str] = set()
         self.cuts: list[tuple[dict[str, float], float, bool]] = []
         """Coefficients, a constant and `either_side`, as in `Polytopes`."""
@@ -98,7 +131,9 @@ class _Property:
         if role == "X":
             self.inputs[name] = None
         elif role == "Y":
-            self.outputs.add(name)
+            self.outputs[name] = None
+        elif role == "H":
+            self.hidden.add(name)
 
     def _declare_network(self, parts: list[SExpression | str]) -> None:
         self.networks += 1
@@ -107,31 +142,27 @@ class _Property:
             self._spend(4 * (math.prod(sizes) + sum(sizes)))
             for index in itertools.product(*([str(i) for i in range(size)] for size in sizes)):
                 entry = f"{name}[{','.join(index)}]" if index else str(name)
-                self._declare(entry, "X" if head == "declare-input" else "Y")
+                self._declare(entry, {"declare-input": "X", "declare-output": "Y"}.get(head, "H"))
 
     def _spend(self, work: int) -> None:
         self.work += work
         if self.work > MOST_LIMITS:
             raise ValueError(f"its boxes are past the limit of {MOST_LIMITS:,} entries")
 
-    def _in_order(self) -> list[str]:
-        if not self.inputs:
-            raise ValueError("it declares no input, such as X_0")
+    def _in_order(self, names: dict[str, None], what: str, first: str) -> list[str]:
+        if not names:
+            raise ValueError(f"it declares no {what}, such as {first}")
         if self.networks:
-            return list(self.inputs)
-        numbered = {tuple(map(int, name.split("_")[1:])): name for name in self.inputs}
+            return list(names)
+        numbered = {tuple(map(int, name.split("_")[1:])): name for name in names}
         count = math.prod(max(axis) + 1 for axis in zip(*numbered, strict=True))
-        if not len(self.inputs) == len(numbered) == count:
-            raise ValueError("its inputs are not numbered from X_0 without a gap")
+        if not len(names) == len(numbered) == count:
+            raise ValueError(f"its {what}s are not numbered from {first} without a gap")
         return [numbered[index] for index in sorted(numbered)]
 
     def hull(self, name: str) -> Hull:
-        names = self._in_order()
-        region = self._polytopes({each: place for place, each in enumerate(names)})
+        region = self._polytopes()
         lo, hi, count = region.los.amin(0), region.his.amax(0), len(region.los)
-        for side, end in (("lower", lo), ("upper", hi)):
-            if end.isinf().any():
-                raise ValueError(f"it sets no {side} limit on {names[int(end.isinf().nonzero()[0])]}")
         fills = ((region.los == lo) & (region.his == hi)).all(1)
         fills[region.needs.indices()[0]] = False
         is_box = bool(fills.any())
@@ -141,24 +172,35 @@ class _Property:
         }
         return Hull(lo, hi, is_box, tuple(text for text in notices if notices[text] and not is_box), region)
 
-    def _polytopes(self, places: dict[str, int]) -> Polytopes:
+    def _cases(self) -> tuple[dict[str, int], Tensor, Tensor, list[list[int]]]:
+        """The inputs' places. Then, for each box that holds anything, its ends and its further conditions."""
+        names = self._in_order(self.inputs, "input", "X_0")
+        places = {each: place for place, each in enumerate(names)}
         self._spend(len(self.boxes) * (len(places) + sum(isinstance(key, int) for key in self.common)))
         ends = np.full((1 + len(self.boxes), len(places), 2), _FREE)
-        needs: list[dict[int, float]] = []
+        needs: list[list[int]] = []
         for row, box in zip(ends, [self.common, *self.boxes], strict=True):
             if limited := [key for key in box if isinstance(key, str)]:
                 row[[places[key] for key in limited]] = [box[key] for key in limited]
-            needs.append({key: 1.0 for key in box if isinstance(key, int)})
+            needs.append([key for key in box if isinstance(key, int)])
         los, his = np.maximum(ends[0, :, 0], ends[1:, :, 0]), np.minimum(ends[0, :, 1], ends[1:, :, 1])
         if not len(kept := np.flatnonzero((los <= his).all(1))):
             raise ValueError("its limits on the inputs contradict each other")
+        for side, end in (("lower", los[kept]), ("upper", his[kept])):
+            if np.isinf(end).any():
+                raise ValueError(f"it sets no {side} limit on {names[np.isinf(end).any(0).argmax()]}")
+        conditions = [sorted({*needs[0], *needs[1 + each]}) for each in kept]
+        return places, torch.from_numpy(los[kept]), torch.from_numpy(his[kept]), conditions
+
+    def _polytopes(self) -> Polytopes:
+        places, los, his, needs = self._cases()
         return Polytopes(
-            torch.from_numpy(los[kept]),
-            torch.from_numpy(his[kept]),
+            los,
+            his,
             sparse([{places[key]: row[key] for key in row} for row, _, _ in self.cuts], len(places)),
             torch.tensor([constant for _, constant, _ in self.cuts], dtype=torch.float64),
             torch.tensor([either_side for _, _, either_side in self.cuts], dtype=torch.bool),
-            sparse([needs[0] | needs[1 + each] for each in kept], len(self.cuts)),
+            sparse([dict.fromkeys(each, 1.0) for each in needs], len(self.cuts)),
         )
 
     def _region(self, form: SExpression | str, *, negated: bool) -> list[BoxLimits]:
@@ -224,8 +266,6 @@ class _Property:
         self._spend(len(difference) + 8)
         constant = ARITHMETIC.create_decimal(difference.pop(None, 0))
         factors = {name: factor for name, factor in difference.items() if name and factor}
-        if not self.outputs.isdisjoint(factors):
-            return [{}]
         known = constant.is_finite() and all(n in self.inputs and f.is_finite() for n, f in factors.items())
         if known and not factors:
             holds = "<" if constant < 0 else ">" if constant else "="
@@ -237,6 +277,15 @@ class _Property:
             box = _limit(name, turned, float(-constant / factor))
             if "=" in relation:
                 return [box]
+        return self._further(relation, factors, constant, box, line)
+
+    def _further(
+        self, relation: str, factors: dict[str, Decimal], constant: Decimal, box: BoxLimits, line: int
+    ) -> list[BoxLimits]:
+        """For a comparison with 0 that `box` holds, but need not fill."""
+        if any(name in self.outputs or name in self.hidden for name in factors):
+            return [{}]
+        known = constant.is_finite() and all(n in self.inputs and f.is_finite() for n, f in factors.items())
         self.relaxed |= not box
         sign = -1.0 if ">" in relation else 1.0
         if known and relation != "=":
@@ -245,6 +294,48 @@ class _Property:
         else:
             self.cuts.append(({}, math.nan, False))
         return [box | {len(self.cuts) - 1: _FREE}]
+
+
+class _WholeAssertions(_Assertions):
+    """Keeps the conditions on outputs too, and refuses any that it cannot keep exactly."""
+
+    def __init__(self, forms: Iterable[SExpression]) -> None:
+        self.conditions: dict[tuple[tuple[tuple[str, float], ...], float, bool], int] = {}
+        super().__init__(forms)
+
+    def _further(
+        self, relation: str, factors: dict[str, Decimal], constant: Decimal, box: BoxLimits, line: int
+    ) -> list[BoxLimits]:
+        if others := [name for name in factors if name not in self.inputs and name not in self.outputs]:
+            raise ValueError(f"{others[0][:20]} on line {line} is neither an input nor an output")
+        if not all(each.is_finite() for each in (constant, *factors.values())):
+            raise ValueError(f"the condition on line {line} is not linear")
+        if not all(1e-100 < abs(each) < 1e100 for each in (constant, *factors.values()) if each):
+            raise ValueError(f"a number on line {line} is outside 1e-100 to 1e100")
+
+        def side(sign: float) -> BoxLimits:
+            terms = tuple((name, sign * float(factors[name])) for name in sorted(factors))
+            key = terms, sign * float(constant), "=" not in relation
+            return {self.conditions.setdefault(key, len(self.conditions)): _FREE}
+
+        if relation in ("=", "distinct"):
+            return [side(1) | side(-1)] if relation == "=" else [side(1), side(-1)]
+        return [box | side(1 if ">" in relation else -1)]
+
+    def whole(self, digest: str) -> Property:
+        (inputs, lo, hi, needs), outputs = self._cases(), self._in_order(self.outputs, "output", "Y_0")
+        places = {name: place for place, name in enumerate([*outputs, *inputs])}
+        rows = [*self.conditions, ((), 1.0, False)]  # The last always holds.
+        most, terms = max(1, *map(len, needs)), max(1, *(len(row[0]) for row in rows))
+        self._spend((len(needs) * most + len(rows)) * terms)
+        chosen = torch.tensor([((each or [-1]) * most)[:most] for each in needs])
+        padded = [
+            [(places[name], weight) for name, weight in row] + [(0, 0.0)] * (terms - len(row))
+            for row, _, _ in rows
+        ]
+        index, weights = torch.tensor(padded, dtype=torch.float64)[chosen].unbind(3)
+        constants, is_strict = torch.tensor([row[1:] for row in rows], dtype=torch.float64)[chosen].unbind(2)
+        return Property(lo, hi, index.long(), weights, constants, is_strict.bool(), len(outputs), digest)
 
 
 def _limit(name: str, relation: str, edge: float) -> BoxLimits:

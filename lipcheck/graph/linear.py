@@ -37,6 +37,20 @@ class LinearOperator:
         return _Transposed(self)
 
     @property
+    def parts(self) -> tuple[LinearOperator, LinearOperator]:
+        """Two without negative entries. The first is positive where T is negative, the second where T is."""
+        return self.abs, self.abs
+
+    @property
+    def exact_count(self) -> float:
+        """How many entries `exact_entries` may list. Infinite where they are not known without rounding."""
+        return math.inf
+
+    def exact_entries(self, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The row, the column and the value of each that is not 0."""
+        raise NotImplementedError
+
+    @property
     def work(self) -> int:
         raise NotImplementedError
 
@@ -64,6 +78,11 @@ class _Transposed(LinearOperator):
         return self.original.abs.transposed
 
     @property
+    def parts(self) -> tuple[LinearOperator, LinearOperator]:
+        negative, positive = self.original.parts
+        return negative.transposed, positive.transposed
+
+    @property
     def work(self) -> int:
         return self.original.work
 
@@ -73,6 +92,7 @@ class Scaling(LinearOperator):
     """A diagonal matrix. Without `factors` it is the identity."""
 
     factors: Tensor | None = None
+    is_rounded: bool = False
 
     def apply(self, x: Tensor) -> Tensor:
         return x if self.factors is None else x * self.factors
@@ -87,6 +107,22 @@ class Scaling(LinearOperator):
     @property
     def transposed(self) -> LinearOperator:
         return self
+
+    @cached_property
+    def parts(self) -> tuple[LinearOperator, LinearOperator]:
+        factors = torch.ones((), dtype=torch.float64) if self.factors is None else self.factors
+        return Scaling((-factors).relu()), Scaling(factors.relu())
+
+    @property
+    def exact_count(self) -> float:
+        return math.inf if self.is_rounded else 0
+
+    def exact_entries(self, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+        return (
+            torch.arange(rows),
+            torch.arange(rows),
+            torch.ones(rows) if self.factors is None else self.factors,
+        )
 
     @property
     def work(self) -> int:
@@ -122,6 +158,20 @@ class DenseMatrix(LinearOperator):
     def transposed(self) -> LinearOperator:
         return DenseMatrix(self.entries.T, None if self.sizes is None else self.sizes.T)
 
+    @cached_property
+    def parts(self) -> tuple[LinearOperator, LinearOperator]:
+        """Where terms cancel, rounding may have set the sign."""
+        cancelled = 0.0 if self.sizes is None else (self.sizes - self.entries.abs()).abs()
+        return DenseMatrix((-self.entries).relu() + cancelled), DenseMatrix(self.entries.relu() + cancelled)
+
+    @property
+    def exact_count(self) -> float:
+        return self.entries.numel() if self.sizes is None else math.inf
+
+    def exact_entries(self, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+        row, column = self.entries.nonzero(as_tuple=True)
+        return row, column, self.entries[row, column]
+
     @property
     def work(self) -> int:
         return self.entries.numel() + budget.ENTRY_WORK * sum(self.entries.shape)
@@ -139,6 +189,18 @@ class IndexMap(LinearOperator):
 
     def adjoint(self, y: Tensor) -> Tensor:
         return y.new_zeros(*y.shape[:-1], self.size + 1).index_add(-1, self.index, y)[..., :-1]
+
+    @property
+    def parts(self) -> tuple[LinearOperator, LinearOperator]:
+        return IndexMap(torch.full_like(self.index, self.size), self.size), self
+
+    @property
+    def exact_count(self) -> float:
+        return 0
+
+    def exact_entries(self, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+        row = (self.index < self.size).nonzero()[:, 0]
+        return row, self.index[row], torch.ones(len(row))
 
     @property
     def work(self) -> int:
@@ -235,6 +297,10 @@ class Convolution(_Shaped):
     @cached_property
     def abs(self) -> LinearOperator:
         return replace(self, weight=self.weight.abs())
+
+    @cached_property
+    def parts(self) -> tuple[LinearOperator, LinearOperator]:
+        return replace(self, weight=(-self.weight).relu()), replace(self, weight=self.weight.relu())
 
     def window_behind(self, window: ReceptiveField) -> ReceptiveField | None:
         if window.shape != self.shapes[1]:

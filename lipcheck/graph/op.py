@@ -70,6 +70,9 @@ class Op:
     selects: ClassVar[bool] = False
     """Whether each output entry follows one input at a time, so that l-infinity takes the largest term."""
 
+    is_monotone: ClassVar[bool] = False
+    """Whether no output entry falls as an input entry rises, where `lower` spells that with differences."""
+
     is_settled_by_signs: ClassVar[bool] = False
     """Whether its rules gain nothing from narrower inputs than its own neurons ask for."""
 

@@ -27,6 +27,7 @@ from lipcheck.measurement.problem import (
     needs_graph,
     problem_of,
 )
+from lipcheck.measurement.requirements import output_ranges
 from lipcheck.measurement.sizes import size_assumption
 from lipcheck.options.arrays import read_npz
 from lipcheck.options.samples import read_inputs
@@ -127,6 +128,17 @@ def measure(
         findings = analyse(problem, effort, data=starts, certificate=replaying)
         if problem.any_size:
             assumptions += (size_assumption(problem.graph, problem.resized),)
+    outputs = None
+    if findings.gains and settings.has_region:
+        outputs, decided = output_ranges(
+            model, replace(settings, gap=None) if findings.interrupted else settings, replaying
+        )
+        certificate = replace(
+            findings.certificate, answers={**findings.certificate.answers, **decided.answers}
+        )
+        findings = replace(
+            findings, certificate=certificate, interrupted=findings.interrupted or decided.interrupted
+        )
     aliases = aliases_of(model)
     report = Report(
         network=findings.network,
@@ -145,6 +157,7 @@ def measure(
             *_on_the_gap(findings, settings),
         ),
         gains=findings.gains,
+        outputs=outputs,
     )
     measured = Measurement(report, findings, graph, settings)
     if findings.interrupted:

@@ -65,7 +65,11 @@ class Diagonal(Entrywise, Linear):
 
     def operators(self, site: Site, device: str) -> Sequence[LinearOperator]:
         slopes = self.slope.expand(site.shape).flatten()
-        return [IDENTITY if (slopes == 1).all() and not self.error else Scaling(slopes.to(device))]
+        return [
+            IDENTITY
+            if (slopes == 1).all() and not self.error
+            else Scaling(slopes.to(device), bool(self.error))
+        ]
 
 
 def point(const: Const | None, default: float) -> Box:
@@ -106,6 +110,9 @@ class Affine(Diagonal):
             return box
         # A mask of -inf is the only infinite shift. Whatever reads it must hold for any value.
         return box + point(self.shift, 0.0)
+
+    def constant_term(self, site: Site) -> Box | None:
+        return point(self.shift, 0.0) if self.shift and self.shift.tensor.any() else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -210,7 +217,7 @@ class Extremum(Entrywise):
 
     label: str
     kind = "join"
-    orthogonal = selects = True
+    orthogonal = selects = is_monotone = True
 
     def run(self, *inputs: Tensor) -> Tensor:
         return torch.maximum(*inputs) if self.label == "max" else torch.minimum(*inputs)

@@ -60,6 +60,12 @@ class Weighted(Linear):
     def push_abs(self, site: Site, *radii: Tensor) -> Tensor:
         return self.apply(radii[0], self.weight.tensor.to(radii[0]).abs())
 
+    def constant_term(self, site: Site) -> Box | None:
+        if self.bias is None or not self.bias.tensor.any():
+            return None
+        bias = self.run(torch.zeros(site.shape, dtype=torch.float64))
+        return Box.of(bias, bias)
+
     def gains(self, site: Site) -> Sequence[Number]:
         return [self.norm(site).upper]
 

@@ -158,7 +158,7 @@ class MaxPool(Op):
     axes: Mapping[int, Taps]
     label: str = "max_pool"
     kind = "pool"
-    is_settled_by_signs = True
+    is_settled_by_signs = is_monotone = True
 
     def run(self, *inputs: Tensor) -> Tensor:
         (x,) = inputs

@@ -127,6 +127,7 @@ class LogSumExp(AlongAxes):
 
     kind = "pool"
     label = "log_sum_exp"
+    is_monotone = True
 
     def run(self, *inputs: Tensor) -> Tensor:
         return self.log_sum_exp(inputs[0])
@@ -159,6 +160,7 @@ class Length(LogSumExp):
     """| |a| - |b| | <= |a - b| for the l2 length. The axes stay, with length 1."""
 
     label = "l2_length"
+    is_monotone = False
 
     def run(self, *inputs: Tensor) -> Tensor:
         return torch.linalg.vector_norm(inputs[0], dim=self.axes, keepdim=True)
@@ -181,6 +183,7 @@ class Sort(AlongAxes):
 
     descending: bool = False
     label = "sort"
+    is_monotone = True
 
     def run(self, *inputs: Tensor) -> Tensor:
         return inputs[0].sort(dim=self.axes[0], descending=self.descending).values

@@ -67,10 +67,14 @@ def neuron_ranges(problem: Problem, ranges: Ranges, program: Program, work: floa
     return [found.ranges[step.source] for step in program.neurons.values()]
 
 
-def _regions(problem: Problem, device: str) -> Regions:
+def input_ends(problem: Problem, device: str) -> Interval:
     """Of the entries that are free."""
-    free, ball = problem.box.lo < problem.box.hi, problem.region.ball
-    lo, hi = (end[free][None].to(device) for end in (problem.box.lo, problem.box.hi))
+    free = problem.box.lo < problem.box.hi
+    return problem.box.lo[free][None].to(device), problem.box.hi[free][None].to(device)
+
+
+def _regions(problem: Problem, device: str) -> Regions:
+    free, ball, (lo, hi) = problem.box.lo < problem.box.hi, problem.region.ball, input_ends(problem, device)
     if ball is None or ball.norm is LINF:
         return Regions.boxes(lo, hi)
     return Regions.balls(ball.centre[free][None].to(lo), lo.new_full((1,), ball.radius), ball.norm, lo, hi)

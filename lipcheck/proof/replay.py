@@ -23,7 +23,8 @@ from lipcheck.proof.methods import is_omitted
 from lipcheck.proof.parts import with_blocks, with_parts
 from lipcheck.proof.paths import L2, LINF, Norm, along_paths, product_bound
 from lipcheck.proof.problem import Problem
-from lipcheck.proof.questions.bounds import gain_bounds, tree_bound
+from lipcheck.proof.questions.bounds import tree_bound
+from lipcheck.proof.questions.gains import MOST_GAINS, slope_bounds
 from lipcheck.proof.questions.rows import longest_row_bound
 from lipcheck.proof.ranges import value_ranges
 from lipcheck.proof.sizes.readings import SizeReadings
@@ -52,7 +53,7 @@ class Proof:
     upper: Upper | None
     """None if there is an obstacle."""
     entry_gains: Tensor | None = None
-    """A bound on each output's slope in each input, if that was asked for."""
+    """What `slope_bounds` gives, if that was asked for."""
 
 
 def replay(problem: Problem, choices: Choices, *, entry_gains: bool = False) -> Proof:
@@ -65,7 +66,9 @@ def replay(problem: Problem, choices: Choices, *, entry_gains: bool = False) -> 
     branched = {"branch and bound": partial(tree_bound, problem, layerwise, choices=choices.at("tree"))}
     if (least := _least(upper.bound, dict(branched)))[0] < upper.bound:
         upper = replace(upper, bound=least[0], method=least[1])
-    table = gain_bounds(problem, layerwise, upper.bound, choices.at("gains")) if entry_gains else None
+    entries = len(problem.box.lo) * sum(value.size for value in problem.graph.outputs) if entry_gains else 0
+    has_table = 0 < entries <= MOST_GAINS and not problem.any_size
+    table = slope_bounds(problem, layerwise, upper.bound, choices.at("gains")) if has_table else None
     return Proof(layerwise, gains, obstacles, upper, table)
 
 

@@ -5,10 +5,11 @@ from lipcheck.search.effort import Effort
 from lipcheck.search.ellipsoid import attempts
 from lipcheck.search.engine import tune
 from lipcheck.search.proposer import Proposer
-from lipcheck.search.questions import jacobian, rows
+from lipcheck.search.questions import entries, jacobian, rows
 
 __all__ = [
     "attempts",
+    "entries",
     "equilibrium",
     "jacobian",
     "norms",

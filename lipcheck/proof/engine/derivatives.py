@@ -53,6 +53,11 @@ def tangent(original: Program) -> Derivative:
         elif step:
             new.append(_added(program, ElementwiseStep(Rule(), new[step.source]), original, variable))
     program.output = new[original.output]
+    program.monotone = {
+        new[i]: [new[source] for source in sources]
+        for i, sources in original.monotone.items()
+        if all(new[source] < new[i] for source in sources)
+    }
     return Derivative(program, [new[i] for i in original.neurons], False)
 
 

@@ -97,6 +97,8 @@ class _ProgramWriter(Lowering):
         except NoBound as obstacle:
             program.obstacles.append(f"'{node.name}' ({node.op.label}) {obstacle.reason}")
             result = self.add(None, node.output.shape)
+        if node.op.is_monotone and result.step >= first:
+            program.monotone[result.step] = [x.step for x in inputs]
         if roundoff and not roundoff.is_exact(node):
             # Roundoff belongs to this node alone, so it needs a variable that nothing else stands on.
             if result.step < first:

@@ -72,6 +72,8 @@ class Program:
     variables: dict[Value, int] = field(default_factory=dict)
     shapes: dict[int, Shape] = field(default_factory=dict)
     ceilings: dict[int, float] = field(default_factory=dict)
+    monotone: dict[int, list[int]] = field(default_factory=dict)
+    """Variables that are functions of some earlier ones, and never fall as an entry of those rises."""
     obstacles: list[str] = field(default_factory=list)
     """Why the program is not the whole graph, node by node."""
     roundoff: dict[int, Slip] = field(default_factory=dict)

@@ -135,12 +135,19 @@ class Relaxation:
         at_centre, c, index = self._line(objective, slopes, windows)
         return (at_centre - self.regions.rise(-c, index)).nan_to_num(-math.inf, -math.inf, -math.inf)
 
-    def line(self, objective: Objective) -> tuple[Tensor, Tensor]:
-        """h and c such that, in the region, the objective is at least h + c . (x - centre)."""
-        return self._line(objective, None, {})[:2]
+    def line(self, objective: Objective, seen: dict[int, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        """h and c such that, in the region, the objective is at least h + c . (x - centre).
+
+        `seen` is given the coefficients on each elementwise step.
+        """
+        return self._line(objective, None, {}, seen)[:2]
 
     def _line(
-        self, objective: Objective, slopes: Slopes | None, windows: Mapping[int, ReceptiveField]
+        self,
+        objective: Objective,
+        slopes: Slopes | None,
+        windows: Mapping[int, ReceptiveField],
+        seen: dict[int, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         self._allow_for_rounding(objective.variable)
         patches = Patches(windows, objective.index)
@@ -164,6 +171,8 @@ class Relaxation:
             else:
                 assert isinstance(step, ElementwiseStep)
                 g, offset = self._through(variable, c, index, slopes)
+                if seen is not None:
+                    seen[variable] = c
                 pulled = [(step.source, patches.pulled(IDENTITY, g, variable, step.source))]
             bound = bound + offset
             for source, g in pulled:

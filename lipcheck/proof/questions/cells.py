@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from lipcheck import budget
+from lipcheck.graph import NoBound
 from lipcheck.graph.linear import DenseMatrix, IndexMap
+from lipcheck.ops.base import finite
+from lipcheck.proof.engine.lowering import lowered
 from lipcheck.proof.engine.program import AffineStep, ElementwiseStep, Program
 from lipcheck.proof.engine.propagation import Budget, Propagation
 from lipcheck.proof.engine.regions import Regions
 from lipcheck.proof.engine.rules import Hinge, Relu
-from lipcheck.proof.engine.tensors import FLOOR, Interval
+from lipcheck.proof.engine.tensors import FLOOR, Interval, magnitude
 from lipcheck.proof.engine.zonotopes import Zonotope
 from lipcheck.proof.paths import LINF
 from lipcheck.proof.problem import Ball, Problem
@@ -44,7 +47,11 @@ class SplitSpace:
     without a range. Without biases t can be 0, which leaves out the origin, where every pattern is feasible.
     """
 
-    def __init__(self, problem: Problem, program: Program, neurons: list[Interval]) -> None:
+    def __init__(
+        self, problem: Problem, program: Program, neurons: list[Interval], *, for_slopes: bool
+    ) -> None:
+        """Raises NoBound where a neuron has no finite slopes on its range."""
+        _require_slopes(problem, program, neurons)
         box, ball, one = problem.box, problem.region.ball, torch.ones(1, dtype=torch.float64)
         self.free = (box.lo < box.hi).nonzero()[:, 0]
         lo, hi = (torch.cat([one, end[self.free]]).to(program.device) for end in (box.lo, box.hi))
@@ -52,7 +59,7 @@ class SplitSpace:
         if ball and ball.norm is not LINF:
             self.ball = Ball(torch.cat([one, ball.centre[self.free]]).to(lo), ball.radius, ball.norm)
         is_homogeneous = all(isinstance(step.rule, Hinge | Relu) for step in program.neurons.values())
-        can_project = is_homogeneous and len(self.free) <= _MOST_PROJECTIVE_INPUTS
+        can_project = for_slopes and is_homogeneous and len(self.free) <= _MOST_PROJECTIVE_INPUTS
         has_biases = can_project and _has_hidden_biases(program)
         holds_origin = bool(((lo <= 0) & (hi >= 0))[1:].all()) and not (
             self.ball and self.ball.centre[1:].norm(self.ball.norm.order) > self.ball.radius
@@ -125,6 +132,26 @@ class SplitSpace:
         return CellRanges(
             lo, hi, is_cut, is_empty | found.is_empty, [found.forward.forms[i] for i in (0, *sources)]
         )
+
+
+def whole_program(problem: Problem, device: str) -> Program:
+    """Raises NoBound."""
+    if problem.any_size:
+        raise NoBound("unsupported", "it needs one size of input")
+    program = lowered(problem.graph, device, budget.TIGHT_WORK, box=problem.box)
+    if program.obstacles:
+        raise NoBound("unsupported", program.obstacles[0])
+    return program
+
+
+def _require_slopes(problem: Problem, program: Program, neurons: list[Interval]) -> None:
+    for (variable, step), ends in zip(program.neurons.items(), neurons, strict=True):
+        try:
+            finite(magnitude(*step.rule.slopes(*ends)))
+        except NoBound as obstacle:
+            node = next(n for n in problem.graph.nodes if program.variables.get(n.output, 0) >= variable)
+            reason = f"'{node.name}' ({node.op.label}) needs a narrower range of inputs"
+            raise NoBound(obstacle.status, reason) from None
 
 
 def _has_hidden_biases(program: Program) -> bool:

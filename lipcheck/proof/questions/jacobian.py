@@ -1,4 +1,4 @@
-"""The norm of the Jacobian, or the size of each of its entries, on the cells of a region.
+"""The Jacobian, and its norm, on the cells of a region.
 
 Along a segment, the derivative is almost everywhere the Jacobian of some leaf: where a neuron stays on a
 threshold its own derivative is 0, and either side's slope will do. The region is convex, so the largest bound
@@ -15,69 +15,47 @@ from torch import Tensor
 from lipcheck import budget
 from lipcheck.graph import NoBound
 from lipcheck.proof.engine.derivatives import adjoint, tangent
-from lipcheck.proof.engine.lowering import lowered
 from lipcheck.proof.engine.program import Program
 from lipcheck.proof.engine.propagation import Budget, Propagation
 from lipcheck.proof.engine.regions import Regions
 from lipcheck.proof.engine.relaxation import Objective, Relaxation
-from lipcheck.proof.engine.tensors import FLOOR, Interval, magnitude
+from lipcheck.proof.engine.tensors import FLOOR, Interval
 from lipcheck.proof.engine.tree import Cells, Question
 from lipcheck.proof.engine.zonotopes import Zonotope
 from lipcheck.proof.paths import L2, LINF, Norm
 from lipcheck.proof.problem import Problem
-from lipcheck.proof.questions.cells import SplitSpace
+from lipcheck.proof.questions.cells import SplitSpace, whole_program
 from lipcheck.proof.questions.cuts import is_refuted, narrowed
 from lipcheck.proof.questions.semidefinite import DenseLayers
 from lipcheck.proof.ranges import Ranges, neuron_ranges
 
 
-class JacobianSize(Question):
-    """With no norm there is a quantity for each entry, with the narrower end first. Raises NoBound."""
+class JacobianQuestion(Question):
+    """Takes some directions through the tangent program, or `by_rows` the adjoint one. Raises NoBound."""
 
-    def __init__(self, problem: Problem, ranges: Ranges, norm: Norm | None, device: str) -> None:
-        if problem.any_size:
-            raise NoBound("unsupported", "it needs one size of input")
-        self.norm = norm
-        self.program = program = lowered(problem.graph, device, budget.TIGHT_WORK, box=problem.box)
-        if program.obstacles:
-            raise NoBound("unsupported", program.obstacles[0])
-        inputs, outputs = program.sizes[0], program.sizes[program.output]
-        # l1 is a largest column sum and l-infinity a largest row sum. Otherwise the narrower end is cheaper.
-        by_rows = outputs < inputs if norm in (L2, None) else norm is LINF
-        directions, width = outputs if by_rows else inputs, program.width + outputs
+    quantities: int
+    of_empty_cells: float
+    layers: DenseLayers | None = None
+    """For LipSDP, where that applies."""
+
+    def __init__(
+        self, problem: Problem, ranges: Ranges, program: Program, by_rows: bool, directions: int
+    ) -> None:
+        self.program, self.direction_count = program, directions
+        width = program.width + program.sizes[program.output]
         symbols = sum(min(program.sizes[i], budget.DERIVATIVE_SYMBOLS) for i in program.neurons)
         entries = (directions + symbols) * max(program.sizes) + directions * width
         if entries > 4 * budget.FORM_ENTRIES:
             raise NoBound("unsupported", "one cell of this model would not fit in memory")
-        self.space = SplitSpace(
-            problem, program, neuron_ranges(problem, ranges, program, budget.DEFAULT_WORK)
-        )
-        self._require_slopes(problem)
-        self.derivative = (adjoint if by_rows else tangent)(program)
-        self.roots, self.quantities = self.space.roots, 1 if norm else inputs * outputs
+        self.space = SplitSpace(problem, program, self._neuron_ranges(problem, ranges), for_slopes=True)
+        self.derivative, self.roots = (adjoint if by_rows else tangent)(program), self.space.roots
         self.multipliers = dict.fromkeys(("refutation", "lipsdp"), len(self.space.lo)) | {"backward": 1}
-        entries += (inputs + 2 * budget.VALUE_SYMBOLS) * width * self.space.follows_values
+        entries += (program.sizes[0] + 2 * budget.VALUE_SYMBOLS) * width * self.space.follows_values
         fewest = 16 if entries < budget.CELL_ENTRIES // 2 else 1
         self.batch = max(fewest, min(budget.MOST_CELLS, budget.CELL_ENTRIES // entries))
 
-    def _require_slopes(self, problem: Problem) -> None:
-        space = self.space
-        for variable, rule, span in zip(self.program.neurons, space.rules, space.layers, strict=True):
-            try:
-                if not magnitude(*rule.slopes(space.lo[None, span], space.hi[None, span])).isfinite().all():
-                    raise NoBound("unbounded", "needs a narrower range of inputs")
-            except NoBound as obstacle:
-                node = next(
-                    n for n in problem.graph.nodes if self.program.variables.get(n.output, 0) >= variable
-                )
-                raise NoBound(
-                    obstacle.status, f"'{node.name}' ({node.op.label}) needs a narrower range of inputs"
-                ) from None
-
-    @cached_property
-    def layers(self) -> DenseLayers | None:
-        """For LipSDP, where that applies."""
-        return DenseLayers.of(self.derivative) if self.norm is L2 else None
+    def _neuron_ranges(self, problem: Problem, ranges: Ranges) -> list[Interval]:
+        return neuron_ranges(problem, ranges, self.program, budget.DEFAULT_WORK)
 
     def bound(self, cells: Cells) -> Tensor:
         space, refutations, lipsdp = self.space, cells.multipliers["refutation"], cells.multipliers["lipsdp"]
@@ -86,29 +64,56 @@ class JacobianSize(Question):
         is_empty, lo = found.is_empty | (lo > hi).any(1), lo.minimum(hi)
         if found.values and refutations.any():
             is_empty |= is_refuted(space, found, refutations)
-        bounds, is_tuned = lo.new_zeros(len(lo), self.quantities), torch.zeros_like(is_empty)
+        bounds, is_tuned = (
+            lo.new_full((len(lo), self.quantities), self.of_empty_cells),
+            torch.zeros_like(is_empty),
+        )
         if lipsdp.any() and self.layers and (is_tuned := ~is_empty & lipsdp.any(1)).any():
             multipliers = [lipsdp[is_tuned, span] for span in space.layers]
             bounds[is_tuned] = self.layers.bound(space.slopes(lo[is_tuned], hi[is_tuned]), multipliers)
         if (rows := ~is_empty & ~is_tuned).any():
             bounds[rows] = self.measure(space.slopes(lo[rows], hi[rows]), int(rows.sum()))[0]
+        return self._refined(bounds, cells, lo, hi)
+
+    def _refined(self, bounds: Tensor, cells: Cells, lo: Tensor, hi: Tensor) -> Tensor:
         return bounds
 
+    def directions(self, cells: int) -> Tensor:
+        return self.derivative.program.units(cells)
+
     def at_middle(self, slopes: list[Interval], cells: int) -> Tensor:
-        """The Jacobian at the middle slopes, with the narrower end first. Its rounding is not allowed for."""
+        """A line of the Jacobian for each direction, at the middle slopes. Rounding is not allowed for."""
         program = self.derivative.with_slopes(slopes)
-        return program.run(program.units(cells))[program.output].nan_to_num(0.0, 0.0, 0.0)
+        return program.run(self.directions(cells))[program.output].nan_to_num(0.0, 0.0, 0.0)
 
     def measure(self, slopes: list[Interval], cells: int) -> tuple[Tensor, Propagation]:
         """The quantities, over all slopes in those intervals, and the derivatives that gave them."""
+        raise NotImplementedError
+
+
+class JacobianSize(JacobianQuestion):
+    quantities, of_empty_cells = 1, 0.0
+
+    def __init__(self, problem: Problem, ranges: Ranges, norm: Norm, device: str) -> None:
+        program, self.norm = whole_program(problem, device), norm
+        inputs, outputs = program.sizes[0], program.sizes[program.output]
+        # l1 is a largest column sum and l-infinity a largest row sum. In l2 the narrower end is cheaper.
+        by_rows = outputs < inputs if norm is L2 else norm is LINF
+        super().__init__(problem, ranges, program, by_rows, outputs if by_rows else inputs)
+
+    @cached_property
+    def layers(self) -> DenseLayers | None:  # type: ignore[override]
+        return DenseLayers.of(self.derivative) if self.norm is L2 else None
+
+    def measure(self, slopes: list[Interval], cells: int) -> tuple[Tensor, Propagation]:
         program = self.derivative.with_slopes(slopes)
         if self.norm is L2:
             near, far = _singular_vectors(self.at_middle(slopes, cells))
-            found = _derivatives(program, near.mT)
+            found = derivatives_along(program, near.mT)
             bounds = _spectral(found, near, far)
         else:
-            found = _derivatives(program, program.units(cells))
-            bounds = _longest_row(found) if self.norm else far_end(found).magnitude.flatten(1)
+            found = derivatives_along(program, self.directions(cells))
+            bounds = _longest_row(found)
         return (bounds * (1 + 4 * program.error)).nan_to_num(torch.inf, torch.inf), found
 
 
@@ -125,7 +130,7 @@ def _singular_vectors(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return near, far
 
 
-def _derivatives(program: Program, directions: Tensor) -> Propagation:
+def derivatives_along(program: Program, directions: Tensor) -> Propagation:
     allowed = Budget(symbols=budget.DERIVATIVE_SYMBOLS)
     return Propagation(
         program, Regions.points(directions.flatten(0, 1)), allowed, groups=len(directions)
@@ -137,7 +142,7 @@ def far_end(found: Propagation) -> Zonotope:
     return found.forward.forms[found.program.output]
 
 
-def _support(found: Propagation, rows: Tensor) -> Tensor:
+def support(found: Propagation, rows: Tensor) -> Tensor:
     """At least row . y, for rows (cells, count, any, entries) and each cell's first `count` directions."""
 
     def first(each: Tensor) -> Tensor:
@@ -157,7 +162,7 @@ def _longest_row(found: Propagation) -> Tensor:
     along = (signs * y.centre + signs.abs() * y.slack).sum(2) + (
         y.radii * (signs @ y.generators.mT).abs()
     ).sum(2)
-    along = along.fmin(_support(found, signs[:, :, None])[..., 0])
+    along = along.fmin(support(found, signs[:, :, None])[..., 0])
     return (rest.sum(2) + along).amax(1, keepdim=True)
 
 
@@ -175,7 +180,7 @@ def _spectral(found: Propagation, near: Tensor, far: Tensor) -> Tensor:
 
     entries = framed(y.centre).abs() + y.radii @ framed(y.generators).abs()
     both_ways = torch.cat([far[:, None, :1], -far[:, None, :1]], 2)
-    entries[:, 0, 0] = entries[:, 0, 0].fmin(_support(found, both_ways).amax((1, 2)))
+    entries[:, 0, 0] = entries[:, 0, 0].fmin(support(found, both_ways).amax((1, 2)))
     slack = (y.slack + 4 * error * far.shape[1] * y.magnitude).norm(dim=(1, 2))
     kept = 1 - _defect(near, error) - _defect(far, error)
     return ((_perron(entries + FLOOR) + slack + FLOOR) / kept.clamp(min=0))[:, None]

@@ -139,8 +139,9 @@ class _Growth:
         places = torch.arange(2 * count, device=taken.cell.device)
         parents = taken[places // 2]
         leaves, multipliers = self._assessed(frontier.tree, first + places, parents)
-        if leaves.bounds.shape[1] == 1:  # The replay is then given the parent, if that is the better.
-            leaves = replace(leaves, bounds=leaves.bounds.minimum(parents.bounds))
+        # Where a cell has one quantity, the replay is given the parent if that is the better.
+        is_single = (parents.bounds > -torch.inf).sum(1, keepdim=True) <= 1
+        leaves = replace(leaves, bounds=leaves.bounds.minimum(parents.bounds.where(is_single, torch.inf)))
         leaves = Leaves.joined([frontier.open, leaves])
         return self._charged(replace(frontier, open=leaves, multipliers=frontier.multipliers + multipliers))
 

@@ -50,7 +50,7 @@ def _confirmed(problem: Problem, first: Tensor, second: Tensor, known: float) ->
         # A kink may part the ends. That tells only on the short secants of a search in float64.
         ends = (first, second) if pass_dtype(graph) == torch.float64 else (first,)
         with torch.enable_grad():
-            lost = 2 * torch.stack([_rounding(problem, end, difference) for end in ends]).mean()
+            lost = 2 * torch.stack([rounding_along(problem, end, difference) for end in ends]).mean()
         # A saved witness is rounded as it goes back to the model's own units.
         slope = (rise - lost) / (run + error_of(4) * size(first * (first != second), norm))
     return Witness(max(0.0, slope.nan_to_num(0.0, 0.0).item()) * (1 - 1e-12), first.cpu(), second.cpu())
@@ -60,7 +60,7 @@ def _run(graph: Graph, point: Tensor, watch: Callable[[Node, Tensor], None] | No
     return torch.cat([output.flatten() for output in graph.run(*split_inputs(graph, point), watch=watch)])
 
 
-def _rounding(problem: Problem, point: Tensor, difference: Tensor) -> Tensor:
+def rounding_along(problem: Problem, point: Tensor, difference: Tensor) -> Tensor:
     """To first order, the sum over values of error . |d rise / d value|.
 
     The input is exact, but counts as rounded: that is what a first node costs if it cancels an offset.

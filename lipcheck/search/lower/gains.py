@@ -11,7 +11,7 @@ from lipcheck import budget, deadline
 from lipcheck.errors import LipcheckError
 from lipcheck.graph import run_flat
 from lipcheck.proof.problem import Problem
-from lipcheck.proof.questions.bounds import MOST_GAINS
+from lipcheck.proof.questions.gains import MOST_GAINS
 from lipcheck.report import Gains
 from lipcheck.search.engine.maximise import Trials, maximise
 from lipcheck.search.lower.domain import Domain
@@ -23,42 +23,61 @@ STEEP_POINTS = "steep points"
 
 
 def gain_table(
-    problem: Problem, upper: Tensor | None, proposer: Proposer, observer: Proposer | None
+    problem: Problem, ends: Tensor | None, proposer: Proposer, observer: Proposer | None
 ) -> Gains | None:
-    """Both sides of the table for a certified graph, or a notice of why there is none."""
-    if upper is None:
+    """The table for a certified graph, or a notice of why there is none. `ends` is from `slope_bounds`."""
+    if ends is None:
         proposer.notes.setdefault("notices", []).append(
             f"--gains needs one size of input, and at most {MOST_GAINS:,} inputs times outputs."
         )
         return None
+    upper = ends.amax(0)
     lower = observed_gains(problem, observer).minimum(upper) if observer else torch.zeros_like(upper)
-    ends = {"lower": lower, "upper": upper, "min": -upper, "max": upper}
-    return Gains(**{name: tuple(map(tuple, table.tolist())) for name, table in ends.items()})
+    tables = {"lower": lower, "upper": upper, "min": 0.0 - ends[0], "max": ends[1] + 0.0}
+    return Gains(**{name: tuple(map(tuple, table.tolist())) for name, table in tables.items()})
 
 
 def observed_gains(problem: Problem, proposer: Proposer) -> Tensor:
     """A row for each output and a column for each input. All 0 for a model that does not run."""
-    shape = sum(value.size for value in problem.graph.outputs), len(problem.box.lo)
-    try:
-        with torch.inference_mode(False), torch.enable_grad():
-            return _observed(problem, proposer, shape)
-    except LipcheckError:
-        return torch.zeros(shape, dtype=torch.float64)
+    domain, width = (
+        Domain(problem, "cpu", proposer.effort.seed),
+        (problem.box.hi - problem.box.lo).nan_to_num(posinf=4.0),
+    )
+    ends, seen, places = extreme_slopes(problem, proposer)
+    (slopes, side), none = ends.max(0), torch.zeros_like(ends[0])
+    with suppress(LipcheckError):
+        secants = (
+            _secants(problem, domain, seen, places.gather(0, side[None])[0], slopes, width)
+            if len(seen)
+            else none
+        )
+        return slopes.relu().minimum(secants) * (1 - 1e-9)
+    return none
 
 
-def _observed(problem: Problem, proposer: Proposer, shape: tuple[int, int]) -> Tensor:
-    """Sample, then resample around each entry's steepest point."""
+@torch.inference_mode(False)
+@torch.enable_grad()
+def extreme_slopes(
+    problem: Problem, proposer: Proposer, wanted: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Estimates of the table of `slope_bounds`, some points, and each figure's row among those.
+
+    It samples, and then resamples around the `wanted` places of the table, or each entry's steeper end.
+    """
     graph, domain = problem.graph, Domain(problem, "cpu", proposer.effort.seed)
+    shape = 2, sum(value.size for value in graph.outputs), len(problem.box.lo)
+    by_columns = shape[1] > 4 * shape[2] + 64 and not has_solver(graph)
+    passes, entries = 2 * shape[2] if by_columns else shape[1], shape[1] * shape[2]
+    none = torch.zeros(2 * entries, 1, dtype=torch.int64)
+    best, seen = Trials(none - torch.tensor(torch.inf, dtype=torch.float64), none), domain.lo[None][:0]
     if domain.is_empty:
-        return torch.zeros(shape, dtype=torch.float64)
-    by_columns = shape[0] > 4 * shape[1] + 64 and not has_solver(graph)
-    passes, entries = 2 * shape[1] if by_columns else shape[0], shape[0] * shape[1]
+        return best.scores.view(shape), seen, best.points.view(shape)
     work = passes * pass_work(graph)
     count = max(2, min(1024, int(budget.GAINS_WORK / budget.GAINS_ROUNDS / (work + 1)), 2**22 // entries))
     known = [*proposer.scratch.get(STEEP_POINTS, {}).values()]
     known += [(proposer.witness.first + proposer.witness.second) / 2] if proposer.witness else []
     batches = [domain.starts(count), *(torch.stack(known).unique(dim=0).split(count) if known else ())]
-    seen, round_work = batches[0][:0], count * work + passes * overhead(graph)
+    round_work = count * work + passes * overhead(graph)
 
     def sampled(best: Trials, done: float) -> Trials:
         """An entry's point is its row in `seen`."""
@@ -66,22 +85,22 @@ def _observed(problem: Problem, proposer: Proposer, shape: tuple[int, int]) -> T
         if batches:
             points = domain.project(batches.pop(0))
         else:
-            steepest = best.points[torch.randint(entries, (count,), generator=domain.random), 0]
+            places = (
+                torch.arange(entries) + entries * best.scores.view(2, -1).argmax(0)
+                if wanted is None
+                else wanted
+            )
+            steepest = best.points[places[torch.randint(len(places), (count,), generator=domain.random)], 0]
             points = domain.scattered(seen[steepest], 0, 3)
-        slopes, index = _jacobians(problem, points, by_columns).abs().flatten(1).max(0)
+        jacobians = _jacobians(problem, points, by_columns).flatten(1)
+        slopes, index = torch.cat([-jacobians, jacobians], 1).max(0)
         tried, seen = Trials(slopes[:, None], len(seen) + index[:, None]), torch.cat([seen, points])
         return tried
 
     turns = max(1, min(len(batches) + budget.GAINS_ROUNDS - 1, int(budget.MOST_GAINS_WORK / round_work)))
-    none = torch.zeros(entries, 1, dtype=torch.int64)
-    with deadline.share(0.5):
-        best = maximise(
-            sampled, Trials(none.double(), none), turns, fewest=int(budget.GAINS_WORK / round_work)
-        )
-    slopes, width = best.scores.view(shape), (problem.box.hi - problem.box.lo).nan_to_num(posinf=4.0)
-    return slopes.minimum(_secants(problem, domain, seen, best.points.view(shape), slopes, width)) * (
-        1 - 1e-9
-    )
+    with deadline.share(0.5), suppress(LipcheckError):
+        best = maximise(sampled, best, turns, fewest=int(budget.GAINS_WORK / round_work))
+    return best.scores.view(shape), seen, best.points.view(shape)
 
 
 def _jacobians(problem: Problem, points: Tensor, by_columns: bool) -> Tensor:

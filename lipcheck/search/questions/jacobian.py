@@ -1,4 +1,4 @@
-"""What a tree is grown for on the Jacobian: the constant, or the table of gains."""
+"""What a tree is grown for on the Jacobian, and the tree for the constant."""
 
 from __future__ import annotations
 
@@ -14,16 +14,17 @@ from lipcheck.ops.shifted import Shifted
 from lipcheck.progress import announce
 from lipcheck.proof.engine.rules import Function
 from lipcheck.proof.engine.tree import Cells, Tree
+from lipcheck.proof.problem import Problem
 from lipcheck.proof.questions.bounds import Splits
-from lipcheck.search.engine.branch import Assessment, Goal, agreed, branch
+from lipcheck.proof.questions.jacobian import JacobianQuestion
+from lipcheck.search.engine.branch import Assessment, Goal, branch
 from lipcheck.search.engine.frontier import Frontier
 from lipcheck.search.engine.maximise import Trials
-from lipcheck.search.lower.gains import STEEP_POINTS, observed_gains
 from lipcheck.search.lower.work import pass_work
 from lipcheck.search.proposer import Proposer, led, propose
 from lipcheck.search.questions.assess import assess
 from lipcheck.search.questions.points import Points
-from lipcheck.search.questions.scores import as_shares
+from lipcheck.search.questions.scores import tree_answer
 
 _SPARE = 1 - 1e-7
 """The replay may differ from the search in the last digits."""
@@ -32,36 +33,38 @@ _SPARE = 1 - 1e-7
 @propose.register
 def _splits(asked: Splits, proposer: Proposer, path: str) -> Answer:
     asked = replace(asked, known=led(lambda: asked.known))
-    effort, problem, for_gains = proposer.effort, asked.problem, asked.known.dim() > 0
-    if for_gains:
-        wanted = effort.gap is not None and not proposer.notes.get("interrupted")
-    elif not (wanted := _wants_a_tree(asked, proposer)):
+    if not _wants_a_tree(asked, proposer):
         return {}
-    first_cell = 2 * int((problem.box.lo < problem.box.hi).sum()) * pass_work(problem.graph)
-    if led(lambda: proposer.is_late or first_cell > max(deadline.affordable(), budget.QUICK_TREE_WORK)):
-        if wanted:
-            _do_without(proposer, "--timeout left no time for it")
-        return {"omitted": torch.tensor(1)} if for_gains else {}
-    if not wanted:
+    if is_too_late(asked.problem, proposer):
+        do_without(proposer, "--timeout left no time for it")
         return {}
     try:
-        rules = asked.question().space.rules
-        if effort.gap is not None and proposer.witness is None and effort.observe:
-            raise NoBound("unsupported", "no slope was observed")
-        if any(isinstance(rule, Function) and isinstance(rule.curve, Shifted) for rule in rules):
-            raise NoBound("unsupported", "the file lacks biases")
+        require_branching(asked.question(), proposer)
     except NoBound as obstacle:
-        _do_without(proposer, obstacle.reason)
+        do_without(proposer, obstacle.reason)
         return {}
-    proposer.notes["branched"] = True
     # The constant leaves half of the time to the gains.
-    with deadline.share(budget.TREE_SEARCH_SHARE * (0.5 if effort.gains and not for_gains else 1)):
-        return (_GainsGoal if for_gains else SteepestSlope)(asked, proposer).tree()
+    with deadline.share(budget.TREE_SEARCH_SHARE * (0.5 if proposer.effort.gains else 1)):
+        return SteepestSlope(asked, proposer).tree()
+
+
+def is_too_late(problem: Problem, proposer: Proposer) -> bool:
+    first_cell = 2 * int((problem.box.lo < problem.box.hi).sum()) * pass_work(problem.graph)
+    return led(lambda: proposer.is_late or first_cell > max(deadline.affordable(), budget.QUICK_TREE_WORK))
+
+
+def require_branching(question: JacobianQuestion, proposer: Proposer) -> None:
+    """Raises NoBound."""
+    if proposer.effort.gap is not None and proposer.witness is None and proposer.effort.observe:
+        raise NoBound("unsupported", "no slope was observed")
+    if any(isinstance(rule, Function) and isinstance(rule.curve, Shifted) for rule in question.space.rules):
+        raise NoBound("unsupported", "the file lacks biases")
+    proposer.notes["branched"] = True
 
 
 def _wants_a_tree(asked: Splits, proposer: Proposer) -> bool:
     """For a gap, and for a gate on a region that was given `tight` or a timeout."""
-    effort, proposer.upper = proposer.effort, asked.known.item()
+    effort, proposer.upper = proposer.effort, asked.known
     is_gated = (effort.tight or deadline.is_set()) and effort.limit is not None
     if effort.gap is None and not (is_gated and asked.problem.box.is_finite):
         return False
@@ -72,7 +75,7 @@ def _wants_a_tree(asked: Splits, proposer: Proposer) -> bool:
     return not proposer.is_violated and proposer.upper > _target(proposer)
 
 
-def _do_without(proposer: Proposer, reason: str) -> None:
+def do_without(proposer: Proposer, reason: str) -> None:
     proposer.search_longer(0.4 if proposer.effort.gains else 0.8)
     proposer.notes.setdefault("notices", []).append(f"There was no branching, as {reason}.")
 
@@ -83,15 +86,16 @@ def _target(proposer: Proposer, outside: float = 0.0) -> float:
     return limit if proposer.must_decide else max((1 + gap) * max(proposer.lower, outside), limit)
 
 
-class _JacobianGoal(Goal):
+class JacobianGoal(Goal):
     task: str
     known: Tensor
     """What other methods have proved."""
     keeps_to_work = False
+    scales: Tensor | None = None
 
-    def __init__(self, asked: Splits, proposer: Proposer) -> None:
-        self.problem, self.proposer = asked.problem, proposer
-        self.question = self.jacobian = asked.question()
+    def __init__(self, question: JacobianQuestion, problem: Problem, proposer: Proposer) -> None:
+        self.problem, self.proposer = problem, proposer
+        self.question = self.jacobian = question
         self.points = Points(self.jacobian, self.problem, proposer.effort.seed)
         is_asked = proposer.effort.gap or len(self.jacobian.space.free) <= budget.FEW_INPUTS
         self.work = budget.TREE_WORK * (1 if is_asked else budget.UNASKED_TREE_SHARE)
@@ -107,7 +111,7 @@ class _JacobianGoal(Goal):
         raise NotImplementedError
 
     def assess(self, cells: Cells, start: Tensor | None) -> Assessment:
-        found, inside = assess(self.jacobian, cells, start, self.targets, self.known)
+        found, inside = assess(self.jacobian, cells, start, self.targets, self.known, self.scales)
         x = self.points.inside(inside)
         slopes, best = self.points.steepness(x).max(0)
         return replace(found, finding=(slopes.cpu(), x[best].cpu()))
@@ -140,21 +144,20 @@ class _JacobianGoal(Goal):
         announce(self.task, 1000, 1000, self.detail(frontier.upper))
         if self.proposer.is_violated or (frontier.upper >= self.known).all():
             return {}
-        space = self.jacobian.space
-        answer = frontier.answer(
-            len(space.roots[0]), frontier.upper.where(frontier.upper < self.known, torch.inf)
+        return tree_answer(
+            frontier, self.needed(frontier), self.jacobian.space, self.problem, len(self.jacobian.roots[0])
         )
-        if self.problem.region.is_private and not space.is_projective:
-            answer = {**answer, **as_shares(space, answer["variable"], answer["threshold"])}
-        return agreed(answer)
+
+    def needed(self, frontier: Frontier) -> Tensor:
+        return frontier.upper.where(frontier.upper < self.known, torch.inf)
 
 
-class SteepestSlope(_JacobianGoal):
+class SteepestSlope(JacobianGoal):
     task = "Branching"
 
     def __init__(self, asked: Splits, proposer: Proposer) -> None:
-        super().__init__(asked, proposer)
-        self.known = asked.known[None].to(self.jacobian.space.lo)
+        super().__init__(asked.question(), asked.problem, proposer)
+        self.known = self.jacobian.space.lo.new_tensor([asked.known])
         self.tried = 0.0
         self.outside = 0.0
         """The steepest slope seen in a hull but not in the property's own region. No tree gets below it."""
@@ -193,37 +196,3 @@ class SteepestSlope(_JacobianGoal):
 
     def detail(self, upper: Tensor) -> str:
         return f"{self.proposer.lower:.5g} to {upper.minimum(self.known).item():.5g}"
-
-
-class _GainsGoal(_JacobianGoal):
-    task = "Branching for the gains"
-
-    def __init__(self, asked: Splits, proposer: Proposer) -> None:
-        super().__init__(asked, proposer)
-        with deadline.share(0.25):
-            observed = led(lambda: observed_gains(self.problem, proposer))
-        self.known, self.lower = map(self._in_order, (asked.known, observed))
-
-    def _in_order(self, table: Tensor) -> Tensor:
-        table = table[:, self.jacobian.space.free]
-        return (
-            (table if self.jacobian.derivative.is_adjoint else table.T).flatten().to(self.jacobian.space.lo)
-        )
-
-    @property
-    def targets(self) -> Tensor:
-        """A gain that is next to nothing beside the largest need only be shown to be small."""
-        floor = 1e-6 * self.lower.max() + 1e-90
-        aims = ((1 + 0.99 * (self.proposer.effort.gap or 0.0)) * self.lower).maximum(floor)
-        return aims.where(self.known > aims, torch.inf)
-
-    def offer(self, slopes: Tensor, x: Tensor) -> None:
-        steeper = (slopes > self.lower.cpu()).nonzero()[:, 0]
-        if len(steeper):
-            self.lower = self.lower.maximum(slopes.to(self.lower))
-            self.proposer.scratch.setdefault(STEEP_POINTS, {}).update(
-                zip(steeper.tolist(), x[steeper], strict=True)
-            )
-
-    def detail(self, upper: Tensor) -> str:
-        return f"{int((upper <= self.targets).sum())} of {len(upper)} gains within the gap"

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from lipcheck import budget
 from lipcheck.graph import Answer
-from lipcheck.proof.engine.polygons import Polygon
 from lipcheck.proof.engine.slopes import SLOPES
 from lipcheck.proof.engine.tensors import take
 from lipcheck.proof.engine.tree import Cells
@@ -15,6 +14,7 @@ from lipcheck.proof.questions.margins import MarginShortfall
 from lipcheck.search.engine.branch import Assessment, Goal, branch
 from lipcheck.search.engine.frontier import Frontier
 from lipcheck.search.engine.tune import tune
+from lipcheck.search.questions.scores import line_losses
 
 
 def margin_tree(question: MarginShortfall, work: float) -> Answer | None:
@@ -56,8 +56,11 @@ class _NoShortfall(Goal):
             start=None if start is None else start[:, None],
             sides={i: take(is_below, places)[:, None] for i, places in columns.items()},
         )
-        found = [_losses(relaxation.envelope(i).polygon, tuned.coefficients.get(i)) for i in columns]
-        losses, thresholds = (torch.cat(parts, 1) for parts in zip(*found, strict=True))
+        found = [
+            line_losses(relaxation.envelope(i).polygon, tuned.coefficients.get(i, levels[..., None] * 0))
+            for i in columns
+        ]
+        losses, thresholds = (torch.cat(parts, 2)[:, 0] for parts in zip(*found, strict=True))
         worst, place = losses.nan_to_num(0.0).max(1)
         variable = torch.cat([*columns.values()], 1)[0, place].where(worst > 0, -1)
         each_cell = 3 * sum(program.works) + budget.TUNED_NEURON_WORK * losses.shape[1]
@@ -69,12 +72,3 @@ class _NoShortfall(Goal):
             steps * (len(levels) * each_cell + budget.TUNING_STEP_WORK),
             start=tuned.end[:, 0],
         )
-
-
-def _losses(polygon: Polygon, c: Tensor | None) -> tuple[Tensor, Tensor]:
-    """For each cell and column, roughly what its lines lose, and the vertex furthest from the chord."""
-    x, y = polygon.x[:, :, 0], (polygon.low + polygon.high)[:, :, 0] / 2
-    heights = (y - y[0] - (y[-1] - y[0]) * (x - x[0]) / (x[-1] - x[0])).nan_to_num(0.0, 0.0, 0.0)
-    height, vertex = heights.abs().max(0, keepdim=True)
-    gaps = (0 if c is None else c[:, 0]) * heights.gather(0, vertex)[0] * (height[0] > 1e-9 * y.abs().amax(0))
-    return gaps.maximum(-budget.FREE_SIDE * gaps), x.gather(0, vertex)[0]

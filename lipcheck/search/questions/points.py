@@ -10,7 +10,7 @@ from torch import Tensor
 from lipcheck import budget
 from lipcheck.proof.paths import L1, L2
 from lipcheck.proof.problem import Problem
-from lipcheck.proof.questions.jacobian import JacobianSize
+from lipcheck.proof.questions.jacobian import JacobianQuestion, JacobianSize
 from lipcheck.search.engine.maximise import Trials, maximise
 from lipcheck.search.lower.confirm import confirmed_along
 from lipcheck.search.lower.domain import Domain, aligned
@@ -22,7 +22,7 @@ _GOLDEN = 0.6180339887498949
 class Points:
     """Whole inputs, one to a row. They lie in the region, but need not meet a property's conditions."""
 
-    def __init__(self, question: JacobianSize, problem: Problem, seed: int) -> None:
+    def __init__(self, question: JacobianQuestion, problem: Problem, seed: int) -> None:
         self.question = question
         self.problem = problem
         self.free = question.space.free.to(question.space.lo.device)
@@ -40,7 +40,7 @@ class Points:
         return domain.project(whole + 1e-9 * nudge * domain.width)
 
     def _jacobians(self, x: Tensor) -> Tensor:
-        """With the narrower end first, as the question orders the entries."""
+        """A line for each of the question's directions."""
         program = self.question.program
         values = program.run(x[:, None, self.free])
         slopes = [step.rule.slopes(*[values[step.source][:, 0]] * 2) for step in program.neurons.values()]
@@ -48,9 +48,9 @@ class Points:
 
     def steepness(self, x: Tensor) -> Tensor:
         """The question's quantities."""
-        rows, norm = self._jacobians(x), self.question.norm
-        if norm is None:
-            return rows.abs().flatten(1)
+        rows, norm = self._jacobians(x), self.problem.norm
+        if not isinstance(self.question, JacobianSize):
+            return torch.stack([-rows, rows], 1).flatten(1)
         return torch.linalg.matrix_norm(rows if self.question.derivative.is_adjoint else rows.mT, norm.order)[
             :, None
         ]

@@ -9,15 +9,19 @@ from torch import Tensor
 
 from lipcheck import budget
 from lipcheck.graph import Answer
+from lipcheck.proof.engine.polygons import Polygon
 from lipcheck.proof.engine.propagation import Propagation
+from lipcheck.proof.problem import Problem
 from lipcheck.proof.questions.cells import CellRanges, SplitSpace
-from lipcheck.proof.questions.jacobian import JacobianSize, far_end
+from lipcheck.proof.questions.jacobian import JacobianQuestion, far_end
+from lipcheck.search.engine.branch import agreed
+from lipcheck.search.engine.frontier import Frontier
 
 _SHARE_STEPS = 2**40
 """Coarser than float64, whose roundoff would tell how large the centre's entries are."""
 
 
-def neuron_scores(question: JacobianSize, found: Propagation, excess: Tensor | None) -> Tensor:
+def neuron_scores(question: JacobianQuestion, found: Propagation, excess: Tensor | None) -> Tensor:
     """What the range of each neuron's slope adds to the bound, in the first order."""
     y, spans = far_end(found), dict(zip(question.derivative.sectors, question.space.layers, strict=True))
     scores = y.centre.new_zeros(len(y.centre), len(question.space.lo))
@@ -26,7 +30,7 @@ def neuron_scores(question: JacobianSize, found: Propagation, excess: Tensor | N
     if excess is None:
         shares = y.radii.norm(dim=1) * y.generators.norm(dim=2)
     else:
-        rows, worst = torch.arange(len(scores)), excess.argmax(1)
+        rows, worst = torch.arange(len(scores)), excess.argmax(1) % (excess.shape[1] // 2)
         width = y.centre.shape[2]
         shares = (
             y.radii[rows, worst // width]
@@ -36,7 +40,16 @@ def neuron_scores(question: JacobianSize, found: Propagation, excess: Tensor | N
     return scores.scatter(1, owners[:, : shares.shape[1]], shares.nan_to_num(1e100, 1e100))
 
 
-def _input_scores(space: SplitSpace, cells: CellRanges, scores: Tensor) -> Tensor:
+def line_losses(polygon: Polygon, c: Tensor) -> tuple[Tensor, Tensor]:
+    """For each cell and neuron, roughly what its lines lose, and the vertex furthest from the chord."""
+    x, y = polygon.x, (polygon.low + polygon.high) / 2
+    heights = (y - y[0] - (y[-1] - y[0]) * (x - x[0]) / (x[-1] - x[0])).nan_to_num(0.0, 0.0, 0.0)
+    height, vertex = heights.abs().max(0, keepdim=True)
+    gaps = c * heights.gather(0, vertex)[0] * (height[0] > 1e-9 * y.abs().amax(0))
+    return gaps.maximum(-budget.FREE_SIDE * gaps), x.gather(0, vertex)[0]
+
+
+def input_scores(space: SplitSpace, cells: CellRanges, scores: Tensor) -> Tensor:
     """Each neuron's score, shared among t and the inputs by how much of its range is due to each."""
     count = space.inputs.stop
     total = 1e-250 * (cells.hi - cells.lo)[:, :count]
@@ -53,7 +66,7 @@ def _sharpness(space: SplitSpace, cells: CellRanges) -> Tensor:
     return (torch.cat(parts, 1).nan_to_num(1.0) ** 8).clamp(min=0.25)
 
 
-def _thresholds(space: SplitSpace, cells: CellRanges) -> tuple[Tensor, Tensor]:
+def thresholds_of(space: SplitSpace, cells: CellRanges) -> tuple[Tensor, Tensor]:
     """Each variable's midpoint, or a kink inside its range; and which are kinks."""
     lo, hi = cells.lo, cells.hi
     # A range without an end is cut ever further out.
@@ -74,6 +87,15 @@ def _kinks(space: SplitSpace) -> Iterator[tuple[slice, Tensor]]:
     )
 
 
+def tree_answer(
+    frontier: Frontier, needed: Tensor, space: SplitSpace, problem: Problem, roots: int
+) -> Answer:
+    answer = frontier.answer(roots, needed)
+    if problem.region.is_private and not space.is_projective:
+        answer = {**answer, **as_shares(space, answer["variable"], answer["threshold"])}
+    return agreed(answer)
+
+
 def as_shares(space: SplitSpace, variable: Tensor, threshold: Tensor) -> Answer:
     """Thresholds as shares of their variables' ranges, as the midpoints of a ball spell out its centre.
 
@@ -92,10 +114,10 @@ def best_split(
     space: SplitSpace, cells: CellRanges, scores: Tensor, gains: Tensor, favour: Tensor
 ) -> tuple[Tensor, Tensor]:
     """An input where they are few, unless one kink causes much of the loss, which no box could leave."""
-    thresholds, is_kink = _thresholds(space, cells)
+    thresholds, is_kink = thresholds_of(space, cells)
     best, variable = gains.max(1)
     if cells.values and space.layers:
-        of_inputs = _input_scores(space, cells, scores)
+        of_inputs = input_scores(space, cells, scores)
         of_input, entry = of_inputs.max(1)
         of_kink, kink = (gains * is_kink * _sharpness(space, cells)).max(1)
         # Among many unstable neurons only a smaller box helps, as a cut leaves the zonotope as it is.

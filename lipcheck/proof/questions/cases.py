@@ -1,0 +1,153 @@
+"""How deep a model's outputs can reach into each of some cases, which are sets of linear conditions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from lipcheck import budget
+from lipcheck.graph.box import TINY
+from lipcheck.proof.engine.relaxation import Objective, Relaxation
+from lipcheck.proof.engine.slopes import SLOPES, lower_with, row_width
+from lipcheck.proof.engine.tensors import Interval, magnitude
+from lipcheck.proof.engine.tree import Cells, Question
+from lipcheck.proof.questions.cells import CellRanges, SplitSpace
+from lipcheck.proof.questions.cuts import is_refuted, narrowed
+from lipcheck.rounding import error_of
+
+
+@dataclass(frozen=True, eq=False)
+class Cases:
+    """A condition's value is `weights . y[index] + constant`, and the least value is the case's depth.
+
+    An input of the case's box meets it if every value is 0 or more, and the strict ones are above 0.
+    """
+
+    lo: Tensor
+    hi: Tensor
+    """(cases, inputs), or one row for all."""
+    index: Tensor
+    weights: Tensor
+    """(cases, conditions, terms)."""
+    constants: Tensor
+    is_strict: Tensor
+
+    @staticmethod
+    def of_ends(lo: Tensor, hi: Tensor, outputs: int) -> Cases:
+        """The depth of case 2 i is -y_i, and that of case 2 i + 1 is y_i."""
+        numbers = torch.arange(2 * outputs)[:, None, None]
+        none = torch.zeros(2 * outputs, 1, dtype=torch.float64)
+        return Cases(lo[None], hi[None], numbers // 2, (2 * (numbers % 2) - 1).double(), none, none.bool())
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, chosen: Tensor) -> Cases:
+        lo, hi = (end if len(end) == 1 else end[chosen] for end in (self.lo, self.hi))
+        own = (self.index, self.weights, self.constants, self.is_strict)
+        return Cases(lo, hi, *(each[chosen] for each in own))
+
+    def to(self, device: str | torch.device) -> Cases:
+        return Cases(*(each.to(device) for each in vars(self).values()))
+
+    def values(self, y: Tensor) -> Tensor:
+        """(cases, conditions), for a row of outputs for each case. Rounding is not allowed for."""
+        terms = y.gather(1, self.index.flatten(1)).view_as(self.weights) * self.weights
+        return terms.where(self.weights != 0, 0.0).sum(2) + self.constants
+
+    def in_box(self, lo: Tensor, hi: Tensor) -> Tensor:
+        """At least each depth, for outputs in one box. It is negative if no point there meets the case.
+
+        With a single term of weight 1 or -1, rounding keeps the sign of a value, and one without a constant.
+        """
+        weights = self.weights
+        terms = (weights * hi[self.index].where(weights > 0, lo[self.index])).where(weights != 0, 0.0)
+        is_exact = (weights.count_nonzero(2) <= 1) & (weights.abs().sum(2) == 1)
+        spare = error_of(weights.shape[2] + 2) * (terms.abs().sum(2) + self.constants.abs()) + TINY
+        most = (terms.sum(2) + self.constants + spare.where(~is_exact, 0.0)).nan_to_num(*[torch.inf] * 3)
+        return most.where(~(self.is_strict & (most == 0)), -TINY).amin(1)
+
+    def mixed(self, variable: int, shares: Tensor) -> Objective:
+        """Minus the conditions' values without constants, mixed by shares (cases, mixes, conditions)."""
+        weights = -(shares[..., None] * self.weights[:, None]).flatten(2)
+        return Objective(variable, self.index.flatten(1)[:, None].expand_as(weights), weights)
+
+    def depth(self, shares: Tensor, least: Tensor, sizes: Tensor) -> Tensor:
+        """No least value exceeds a mix of the values. `least` bounds `mixed`, and `sizes` the outputs."""
+        terms = (self.weights.abs() * sizes[self.index]).where(self.weights != 0, 0.0).sum(2)
+        spare = (shares.detach() * (terms + self.constants.abs())[:, None]).sum(2) + least.detach().abs()
+        spare = (
+            error_of(2 * shares.shape[2] + 8) * spare + 1e-150 * (1 + sizes[self.index].sum((1, 2)))[:, None]
+        )
+        most = ((shares * self.constants[:, None]).sum(2) - least + spare) / shares.sum(2)
+        return most.nan_to_num(torch.inf, torch.inf, torch.inf)
+
+
+def as_mix(numbers: Tensor) -> Tensor:
+    """Any numbers as shares that sum to about 1."""
+    shares = numbers.nan_to_num(0.0).clamp(0, 1)
+    shares = shares.where(shares.sum(-1, keepdim=True) > 1e-6, 1.0)
+    return shares / shares.sum(-1, keepdim=True)
+
+
+class CaseDepth(Question):
+    """Each case is a root, and has a quantity: its depth, which is -inf in the other roots' cells."""
+
+    def __init__(self, space: SplitSpace, cases: Cases, outputs: Interval) -> None:
+        self.space, self.cases, program = space, cases.to(space.lo.device), space.program
+        self.sizes = magnitude(*outputs).to(space.lo)
+        lo, hi = (end.repeat(len(cases), 1) for end in (space.lo, space.hi))
+        free = slice(1, space.inputs.stop)
+        lo[:, free] = lo[:, free].maximum(cases.lo[:, space.free].to(lo))
+        hi[:, free] = hi[:, free].minimum(cases.hi[:, space.free].to(lo))
+        self.roots = lo, hi
+        self.multipliers = {
+            SLOPES: row_width(program),
+            "shares": cases.constants.shape[1],
+            "refutation": len(space.lo),
+        }
+        symbols = (len(space.free) + 2 * budget.VALUE_SYMBOLS) * space.follows_values
+        entries = (symbols + 8 + cases.constants.shape[1]) * program.width
+        self.batch = max(2, min(budget.MOST_CELLS, budget.CELL_ENTRIES // entries))
+
+    @cached_property
+    def _has_kinks(self) -> bool:
+        """Lines around a smooth curve are dear, and gain little on a zonotope."""
+        return all(rule.kinks for rule in self.space.rules)
+
+    def enclosed(self, cells: Cells) -> tuple[CellRanges, Interval]:
+        found = self.space.enclose(
+            cells.lo, cells.hi, cells.lo.new_full((len(cells.lo), 1), self._has_kinks).bool()
+        )
+        lo, hi = narrowed(self.space, found)
+        return replace(found, is_empty=found.is_empty | (lo > hi).any(1)), (lo.minimum(hi), hi)
+
+    def relaxed(self, lo: Tensor, hi: Tensor) -> Relaxation:
+        """For a row of the variables' ranges in each cell."""
+        program = self.space.program
+        ranges = {
+            step.source: (lo[:, program.spans[i]], hi[:, program.spans[i]])
+            for i, step in program.neurons.items()
+        }
+        return Relaxation(program, self.space.regions(lo, hi), ranges)
+
+    def spread(self, root: Tensor, depths: Tensor) -> Tensor:
+        return depths.new_full((len(root), len(self.cases)), -torch.inf).scatter(
+            1, root[:, None], depths[:, None]
+        )
+
+    def bound(self, cells: Cells) -> Tensor:
+        (found, ranges), given, cases = self.enclosed(cells), cells.multipliers, self.cases[cells.root]
+        is_empty, shares = found.is_empty, as_mix(given["shares"])[:, None]
+        if found.values and given["refutation"].any():
+            is_empty = is_empty | is_refuted(self.space, found, given["refutation"])
+        relaxation, objective = self.relaxed(*ranges), cases.mixed(self.space.program.output, shares)
+        least = relaxation.lower(objective)
+        if given[SLOPES].any():
+            least = least.maximum(lower_with(relaxation, objective, given[SLOPES][:, None]))
+        return self.spread(
+            cells.root, cases.depth(shares, least, self.sizes)[:, 0].masked_fill(is_empty, -torch.inf)
+        )

@@ -1,0 +1,157 @@
+"""Bounds the cases' depths on a batch of cells as the proof will, and chooses where each would be split."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from lipcheck import budget
+from lipcheck.proof.engine.relaxation import Relaxation
+from lipcheck.proof.engine.slopes import SLOPES
+from lipcheck.proof.engine.tensors import Interval, take
+from lipcheck.proof.engine.tree import Cells
+from lipcheck.proof.questions.cases import CaseDepth, Cases, as_mix
+from lipcheck.proof.questions.cells import CellRanges, SplitSpace
+from lipcheck.proof.questions.cuts import is_refuted
+from lipcheck.search.engine.branch import Assessment
+from lipcheck.search.engine.tune import tune
+from lipcheck.search.questions.assess import some_cells
+from lipcheck.search.questions.feasibility import cuts, deepest_points
+from lipcheck.search.questions.scores import input_scores, line_losses, thresholds_of
+
+
+def assess_depths(question: CaseDepth, cells: Cells, targets: Tensor, *, keeps_open: bool) -> Assessment:
+    """`targets` has one for each cell. Without `keeps_open`, only cells within theirs get multipliers."""
+    space, cases, output = question.space, question.cases[cells.root], question.space.program.output
+    found, (lo, hi) = question.enclosed(cells)
+    relaxation, seen = question.relaxed(lo, hi), dict[int, Tensor]()
+    given = _shares(question, cases, relaxation)
+    shares = as_mix(given)[:, None]
+    at_centre, c = relaxation.line(cases.mixed(output, shares), seen)
+    depths = cases.depth(shares, at_centre - relaxation.regions.rise(-c), question.sizes)[:, 0]
+    depths, losses = _raised(depths).masked_fill(found.is_empty, -torch.inf), _losses(space, (lo, hi), seen)
+    points = (relaxation.regions.centre + _worst_step(relaxation, c))[:, None]
+    slopes, refutations = lo.new_zeros(len(lo), question.multipliers[SLOPES]), torch.zeros_like(lo)
+    is_cut = cuts(space, cells.lo, cells.hi).any(1)
+    is_near = (depths - targets < budget.TUNING_REACH * losses.sum(1)) | is_cut | (not found.values)
+    if (tuned := (depths > targets) & is_near).any():
+        limits = cells.lo[tuned], cells.hi[tuned]
+        better, slopes[tuned] = _tuned(
+            question, cases[tuned], shares[tuned], (lo[tuned], hi[tuned]), limits, targets[tuned]
+        )
+        depths[tuned] = depths[tuned].minimum(_raised(better))
+    points = torch.cat([points, relaxation.regions.centre[:, None]], 1)
+    if found.values and (rows := (depths > targets) & is_cut).any():
+        some = some_cells(found, rows)
+        points[rows, 1], multipliers = deepest_points(space, some, (cells.lo[rows], cells.hi[rows]))
+        refuted = is_refuted(space, some, multipliers)
+        depths[rows], refutations[rows] = (
+            depths[rows].masked_fill(refuted, -torch.inf),
+            multipliers * refuted[:, None],
+        )
+    is_kept = ((depths <= targets) | keeps_open)[:, None]
+    matrices = {
+        SLOPES: slopes,
+        "shares": given * (given.shape[1] > 1),
+        "refutation": refutations.nan_to_num(0.0),
+    }
+    split = _split(space, CellRanges(lo, hi, found.is_cut, found.is_empty, found.values), losses, c[:, 0])
+    y = space.program.run(points)[output]
+    reached, best = (
+        torch.stack([cases.values(each).amin(1) for each in y.unbind(1)]).nan_to_num(-torch.inf).max(0)
+    )
+    finding = cells.root.cpu(), reached.cpu(), points[torch.arange(len(best)), best, 1:].cpu()
+    return Assessment(
+        question.spread(cells.root, depths),
+        *split,
+        {name: matrix.where(is_kept, 0.0) for name, matrix in matrices.items()},
+        _work(question, losses, int(tuned.sum())),
+        losses.count_nonzero(1),
+        finding=finding,
+    )
+
+
+def _raised(depths: Tensor) -> Tensor:
+    """The replay may differ from the search in the last digits."""
+    return depths * (1 + 1e-10 * depths.sign()) + 1e-12
+
+
+def _worst_step(relaxation: Relaxation, c: Tensor) -> Tensor:
+    """To the corner at which a line is least."""
+    return relaxation.regions.below.neg().where(c[:, 0] > 0, relaxation.regions.above)
+
+
+def _shares(question: CaseDepth, cases: Cases, relaxation: Relaxation) -> Tensor:
+    """The mix of a case's conditions whose line stays lowest on the box, by multiplicative weights."""
+    cells, count = cases.constants.shape
+    units, regions = torch.eye(count).to(cases.constants).expand(cells, -1, -1), relaxation.regions
+    if count == 1:
+        return units[:, 0]
+    at_centre, c = relaxation.line(cases.mixed(question.space.program.output, units))
+    levels, rows = (
+        (cases.constants - at_centre).nan_to_num(1e100, 1e100),
+        (c * regions.reach[:, None]).nan_to_num(0.0, 0.0, 0.0),
+    )
+    sizes = rows.abs().sum(2)
+    least, place = (levels + sizes).min(1, keepdim=True)
+    best, scales = units[:, 0].scatter(1, 0 * place, 0.0).scatter(1, place, 1.0), sizes + levels.abs() + 1e-90
+    logits = -2 * (levels + sizes) / scales
+    for step in range(budget.MIXING_STEPS):
+        shares = as_mix((logits - scales.log()).softmax(1))
+        row = shares[:, None] @ rows
+        values = levels + (rows @ row.sign().mT)[..., 0]
+        depth = (shares * values).sum(1, keepdim=True)
+        best, least = shares.where(depth < least, best), least.minimum(depth)
+        logits = logits - (values - depth) / scales * (budget.MIXING_RATE / (1 + step) ** 0.5)
+    return best
+
+
+def _losses(space: SplitSpace, ranges: Interval, seen: dict[int, Tensor]) -> Tensor:
+    lo, hi = ranges
+    losses = torch.zeros_like(lo)
+    for variable, c in seen.items():
+        span, rule = space.program.spans[variable], space.program.neurons[variable].rule
+        losses[:, span] = line_losses(rule.polygon(lo[:, span], hi[:, span]), c[:, 0])[0]
+    return losses.nan_to_num(0.0, 1e100)
+
+
+def _tuned(
+    question: CaseDepth, cases: Cases, shares: Tensor, ranges: Interval, limits: Interval, targets: Tensor
+) -> tuple[Tensor, Tensor]:
+    space, relaxation = question.space, question.relaxed(*ranges)
+    program, sides = space.program, (limits[1] < space.hi).double() - (limits[0] > space.lo).double()
+    columns = {
+        i: program.spans[i].start + each.columns for i, each in relaxation.envelopes(program.output).items()
+    }
+    enough = (
+        (shares * cases.constants[:, None]).sum(2) - targets[:, None] + 1e-9 * (1 + targets.abs()[:, None])
+    )
+    pushed = {i: take(sides, places)[:, None] for i, places in columns.items()}
+    tuned = tune(
+        relaxation,
+        cases.mixed(program.output, shares),
+        budget.CASE_TUNING_STEPS,
+        enough=enough,
+        sides=pushed if sides[:, space.inputs.stop :].any() else None,
+    )
+    return cases.depth(shares, tuned.bound, question.sizes)[:, 0], tuned.slopes[:, 0]
+
+
+def _split(space: SplitSpace, cells: CellRanges, losses: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+    """Halving an input narrows every neuron a little, and a cut settles one."""
+    thresholds, _ = thresholds_of(space, cells)
+    gains = budget.NEURON_FAVOUR * losses
+    if cells.values:
+        gains[:, space.inputs] = (
+            input_scores(space, cells, losses)
+            + budget.GAMMA * c.abs() * (cells.hi - cells.lo)[:, space.inputs]
+        )
+    best, variable = gains.where((cells.lo < thresholds) & (thresholds < cells.hi), 0.0).max(1)
+    return variable.where(best > 0, -1), thresholds.gather(1, variable[:, None])[:, 0]
+
+
+def _work(question: CaseDepth, losses: Tensor, tuned: int) -> float:
+    space, cells = question.space, len(losses)
+    rows = cells * (4 + question.cases.constants.shape[1]) + 6 * tuned * budget.CASE_TUNING_STEPS
+    rows += (cells * len(space.free) + int(losses.count_nonzero())) * space.follows_values
+    return rows * sum(space.program.works) / 2 + 1e7 * (2 + len(space.layers))
