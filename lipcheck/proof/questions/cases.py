@@ -10,12 +10,12 @@ from torch import Tensor
 
 from lipcheck import budget
 from lipcheck.graph.box import TINY
-from lipcheck.proof.engine.relaxation import Objective, Relaxation
+from lipcheck.proof.engine.relaxation import Ellipse, Objective, Relaxation
 from lipcheck.proof.engine.slopes import SLOPES, lower_with, row_width
-from lipcheck.proof.engine.tensors import Interval, magnitude
+from lipcheck.proof.engine.tensors import Interval, magnitude, places
 from lipcheck.proof.engine.tree import Cells, Question
 from lipcheck.proof.questions.cells import CellRanges, SplitSpace
-from lipcheck.proof.questions.cuts import is_refuted, narrowed
+from lipcheck.proof.questions.cuts import most_within_limits, narrowed, outputs_at
 from lipcheck.rounding import error_of
 
 
@@ -107,7 +107,7 @@ class CaseDepth(Question):
         self.multipliers = {
             SLOPES: row_width(program),
             "shares": cases.constants.shape[1],
-            "refutation": len(space.lo),
+            "limits": len(space.lo),
         }
         symbols = (len(space.free) + 2 * budget.VALUE_SYMBOLS) * space.follows_values
         entries = (symbols + 8 + cases.constants.shape[1]) * program.width
@@ -125,14 +125,29 @@ class CaseDepth(Question):
         lo, hi = narrowed(self.space, found)
         return replace(found, is_empty=found.is_empty | (lo > hi).any(1)), (lo.minimum(hi), hi)
 
-    def relaxed(self, lo: Tensor, hi: Tensor) -> Relaxation:
-        """For a row of the variables' ranges in each cell."""
-        program = self.space.program
-        ranges = {
-            step.source: (lo[:, program.spans[i]], hi[:, program.spans[i]])
-            for i, step in program.neurons.items()
-        }
-        return Relaxation(program, self.space.regions(lo, hi), ranges)
+    def relaxed(self, lo: Tensor, hi: Tensor, is_cut: Tensor | None = None) -> Relaxation:
+        """For a row of the variables' ranges in each cell. A slope on a neuron that is cut uses its limit."""
+        program, ranges, columns = self.space.program, dict[int, Interval](), dict[int, Ellipse]()
+        for i, step in program.neurons.items():
+            span, known = program.spans[i], ranges.get(step.source)
+            least, most = (
+                (lo[:, span].maximum(known[0]), hi[:, span].minimum(known[1]))
+                if known
+                else (lo[:, span], hi[:, span])
+            )
+            ranges[step.source] = least.minimum(most), most
+        for i, step in program.neurons.items() if is_cut is not None else ():
+            assert is_cut is not None
+            is_tuned = step.rule.varies(*ranges[step.source]) | is_cut[:, program.spans[i]]
+            columns[i] = Ellipse(places(is_tuned), lo[:, :0], None)
+        return Relaxation(program, self.space.regions(lo, hi), ranges, ellipses=columns)
+
+    def within_limits(self, cases: Cases, found: CellRanges, shares: Tensor, multipliers: Tensor) -> Tensor:
+        """The depths by the cells' zonotopes, with multipliers for their limits."""
+        objective = cases.mixed(self.space.program.output, shares)
+        wanted = outputs_at(self.space, found, cases.index.flatten(1)).times(-objective.weights.mT)
+        most = most_within_limits(self.space, found, multipliers, wanted)
+        return cases.depth(shares, -most[:, None], self.sizes)[:, 0]
 
     def spread(self, root: Tensor, depths: Tensor) -> Tensor:
         return depths.new_full((len(root), len(self.cases)), -torch.inf).scatter(
@@ -141,13 +156,15 @@ class CaseDepth(Question):
 
     def bound(self, cells: Cells) -> Tensor:
         (found, ranges), given, cases = self.enclosed(cells), cells.multipliers, self.cases[cells.root]
-        is_empty, shares = found.is_empty, as_mix(given["shares"])[:, None]
-        if found.values and given["refutation"].any():
-            is_empty = is_empty | is_refuted(self.space, found, given["refutation"])
-        relaxation, objective = self.relaxed(*ranges), cases.mixed(self.space.program.output, shares)
+        shares = as_mix(given["shares"])[:, None]
+        relaxation, objective = (
+            self.relaxed(*ranges, found.is_cut),
+            cases.mixed(self.space.program.output, shares),
+        )
         least = relaxation.lower(objective)
         if given[SLOPES].any():
             least = least.maximum(lower_with(relaxation, objective, given[SLOPES][:, None]))
-        return self.spread(
-            cells.root, cases.depth(shares, least, self.sizes)[:, 0].masked_fill(is_empty, -torch.inf)
-        )
+        depths = cases.depth(shares, least, self.sizes)[:, 0]
+        if found.output:
+            depths = depths.minimum(self.within_limits(cases, found, shares, given["limits"]))
+        return self.spread(cells.root, depths.masked_fill(found.is_empty, -torch.inf))

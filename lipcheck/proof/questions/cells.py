@@ -37,6 +37,8 @@ class CellRanges:
     is_empty: Tensor
     values: list[Zonotope]
     """(t, x) and each elementwise step's source, if they were followed. (t, x) own the first symbols."""
+    output: Zonotope | None = None
+    """With those, unless the space is for slopes."""
 
 
 class SplitSpace:
@@ -55,7 +57,7 @@ class SplitSpace:
         box, ball, one = problem.box, problem.region.ball, torch.ones(1, dtype=torch.float64)
         self.free = (box.lo < box.hi).nonzero()[:, 0]
         lo, hi = (torch.cat([one, end[self.free]]).to(program.device) for end in (box.lo, box.hi))
-        self.ball = None
+        self.ball, self.for_slopes = None, for_slopes
         if ball and ball.norm is not LINF:
             self.ball = Ball(torch.cat([one, ball.centre[self.free]]).to(lo), ball.radius, ball.norm)
         is_homogeneous = all(isinstance(step.rule, Hinge | Relu) for step in program.neurons.values())
@@ -120,7 +122,7 @@ class SplitSpace:
         work = math.inf if backward is not None and self.affords_backward and backward.any() else 0.0
         allowed = Budget(symbols=budget.VALUE_SYMBOLS, backward=work, only=backward)
         found = Propagation(program, self.regions(lo, hi), allowed, limits=limits)
-        found.advance(max(program.spans))
+        found.advance(max(program.spans) if self.for_slopes else None)
         sources = [step.source for step in program.neurons.values()]
         if ball := self.ball:
             distances = (ball.centre.clamp(*limits[0]) - ball.centre).norm(ball.norm.order, 1)
@@ -129,8 +131,12 @@ class SplitSpace:
             torch.cat([limits[0][side], *(found.ranges[i][side] for i in sources)], 1) for side in (0, 1)
         )
         assert found.forward
+        values, output = (
+            [found.forward.forms[i] for i in (0, *sources)],
+            found.forward.forms.get(program.output),
+        )
         return CellRanges(
-            lo, hi, is_cut, is_empty | found.is_empty, [found.forward.forms[i] for i in (0, *sources)]
+            lo, hi, is_cut, is_empty | found.is_empty, values, None if self.for_slopes else output
         )
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lipcheck import budget
-from lipcheck.proof.engine.tensors import FLOOR, Interval, highest
+from lipcheck.proof.engine.tensors import FLOOR, Interval, highest, take
 from lipcheck.proof.engine.zonotopes import Zonotope, interval
 from lipcheck.proof.questions.cells import CellRanges, SplitSpace
+from lipcheck.rounding import error_of
 
 
 def gathered(space: SplitSpace, cells: CellRanges, variables: Tensor) -> Zonotope:
@@ -32,12 +34,37 @@ def _interval(space: SplitSpace, cells: CellRanges, z: Zonotope) -> Interval:
 
 def is_refuted(space: SplitSpace, cells: CellRanges, multipliers: Tensor) -> Tensor:
     """Farkas: a cell is empty if the sum of m_i z_i cannot reach the least that its limits allow."""
-    variables = highest(multipliers.abs(), multipliers.shape[1])
+    return most_within_limits(space, cells, multipliers) < 0
+
+
+def most_within_limits(
+    space: SplitSpace, cells: CellRanges, multipliers: Tensor, wanted: Zonotope | None = None
+) -> Tensor:
+    """At least one number, or 0, on each cell. Adding m_i z_i less its least in the limits only raises it."""
+    variables, error = highest(multipliers.abs(), multipliers.shape[1]), space.program.error
     factors, lo, hi = (each.gather(1, variables) for each in (multipliers, cells.lo, cells.hi))
     total = gathered(space, cells, variables).times(factors[..., None])
+    if wanted:
+        room = (0, 0, 0, wanted.generators.shape[1] - total.generators.shape[1])
+        slack = total.slack + wanted.slack + error * (total.magnitude + wanted.magnitude)
+        total = Zonotope(
+            total.centre + wanted.centre, slack, wanted.generators + pad(total.generators, room), wanted.radii
+        )
     terms = (factors * lo.where(factors > 0, hi)).where(factors != 0, 0.0)
-    least = terms.sum(1) - space.program.error * terms.abs().sum(1)
-    return _interval(space, cells, total)[1][:, 0] < least
+    most = _interval(space, cells, total)[1][:, 0]
+    return most - terms.sum(1) + error * (terms.abs().sum(1) + most.abs())
+
+
+def outputs_at(space: SplitSpace, cells: CellRanges, index: Tensor) -> Zonotope:
+    """Some outputs of each cell, with all the symbols of its variables. The slack allows for sums of them."""
+    y, radii = (
+        cells.output,
+        max((z.radii for z in (*cells.values, cells.output) if z), key=lambda r: r.shape[2]),
+    )
+    assert y is not None
+    slack = take(y.slack + 2 * (space.program.error + error_of(index.shape[1])) * y.magnitude, index)
+    generators = pad(take(y.generators, index), (0, 0, 0, radii.shape[2] - y.generators.shape[1]))
+    return Zonotope(take(y.centre, index), slack, generators, radii)
 
 
 def narrowed(space: SplitSpace, cells: CellRanges) -> Interval:

@@ -47,12 +47,16 @@ class DeepestPoints:
             best.scores.view(len(cases), each).topk(kept).indices + each * torch.arange(len(cases))[:, None]
         )
         best = Trials(best.scores[rows.flatten()], best.points[rows.flatten()])
-        best = best if domain.is_empty else self.climbed(own[rows.flatten()], best, 0.2)
+        best = (
+            best
+            if domain.is_empty
+            else self.climbed(own[rows.flatten()], best, 20 ** -domain.uniform(len(best.points)))
+        )
         rows = best.scores.view(len(cases), kept).argmax(1) + kept * torch.arange(len(cases))
         return Trials(best.scores[rows], best.points[rows])
 
     @torch.inference_mode(False)
-    def climbed(self, cases: Cases, start: Trials, reach: float) -> Trials:
+    def climbed(self, cases: Cases, start: Trials, reach: Tensor | float) -> Trials:
         """The first step takes that share of the box, and the last a hundredth of it."""
         x, domain, heading = start.points, self.domain, torch.zeros_like(start.points)
         widths = (cases.hi - cases.lo).minimum(domain.widths_at(x))
@@ -70,7 +74,7 @@ class DeepestPoints:
                 step = aligned(heading, ball.norm).nan_to_num(0.0) * 2 * ball.radius
             else:
                 step = heading.sign() * widths
-            x = self._inside(cases, x + step * (reach * 0.01**done))
+            x = self._inside(cases, x + step * reach * 0.01**done)
             return tried
 
         with suppress(ModelError):

@@ -52,7 +52,7 @@ def assess(
         and (rows := is_open & (cuts(space, limits.lo, limits.hi).any(1) | bool(space.ball))).any()
     ):
         some = some_cells(cells, rows)
-        points[rows], multipliers = deepest_points(space, some, (limits.lo[rows], limits.hi[rows]))
+        points[rows], multipliers, _ = deepest_points(space, some, (limits.lo[rows], limits.hi[rows]))
         is_empty[rows] = refuted = is_refuted(space, some, multipliers)
         refutations[rows] = multipliers.where(refuted[:, None], 0.0)
     # A neuron that adds nothing to the bound may still hide that the cell is empty.
@@ -91,11 +91,16 @@ def _settle_ties(
 
 
 def some_cells(cells: CellRanges, rows: Tensor) -> CellRanges:
-    values = [
-        Zonotope(z.centre[rows], z.slack[rows], z.generators.expand(len(rows), -1, -1)[rows], z.radii[rows])
-        for z in cells.values
-    ]
-    return CellRanges(cells.lo[rows], cells.hi[rows], cells.is_cut[rows], cells.is_empty[rows], values)
+    def some(z: Zonotope) -> Zonotope:
+        return Zonotope(
+            z.centre[rows], z.slack[rows], z.generators.expand(len(rows), -1, -1)[rows], z.radii[rows]
+        )
+
+    own = (cells.lo, cells.hi, cells.is_cut, cells.is_empty)
+    lo, hi, is_cut, is_empty = (each[rows] for each in own)
+    return CellRanges(
+        lo, hi, is_cut, is_empty, list(map(some, cells.values)), cells.output and some(cells.output)
+    )
 
 
 def _is_unstable(space: SplitSpace, lo: Tensor, hi: Tensor) -> Tensor:

@@ -69,7 +69,7 @@ class _CasesGoal(Goal):
     ) -> None:
         self.question, self.chosen, self.aims, self.search = question, chosen, aims, search
         self.cases, self.proposer, self.for_figures = asked.cases[chosen], proposer, for_figures
-        self.work, self.rounds = budget.DECISION_WORK, 0
+        self.work, self.rounds, self.searches = budget.DECISION_WORK, 0, 1
         self.scales = (
             (aims.known - aims.seen)[chosen].nan_to_num(1.0, 1.0).clamp(min=1e-90).to(question.space.lo)
         )
@@ -105,6 +105,11 @@ class _CasesGoal(Goal):
         self.aims.offer(self.chosen[numbers], best.scores[:, 0], best.points.__getitem__)
 
     def goes_on(self, frontier: Frontier, work: float, spent: float) -> bool:
+        if budget.SEARCH_SHARE_OF_A_TREE * work > self.searches * budget.CASE_SEARCH[0]:
+            self.searches += 1
+            if len(chosen := self.chosen[self.aims.is_open[self.chosen]]):
+                best = led(lambda: self.search.from_samples(self.cases[self.aims.is_open[self.chosen]]))
+                self.aims.offer(chosen, best.scores[:, 0], best.points.__getitem__)
         announce(self.task, int(1000 * spent), 1000, f"{len(frontier.open):,} open cells")
         return super().goes_on(frontier, work, spent)
 

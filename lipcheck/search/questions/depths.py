@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -12,11 +14,11 @@ from lipcheck.proof.engine.tensors import Interval, take
 from lipcheck.proof.engine.tree import Cells
 from lipcheck.proof.questions.cases import CaseDepth, Cases, as_mix
 from lipcheck.proof.questions.cells import CellRanges, SplitSpace
-from lipcheck.proof.questions.cuts import is_refuted
+from lipcheck.proof.questions.cuts import outputs_at
 from lipcheck.search.engine.branch import Assessment
 from lipcheck.search.engine.tune import tune
 from lipcheck.search.questions.assess import some_cells
-from lipcheck.search.questions.feasibility import cuts, deepest_points
+from lipcheck.search.questions.feasibility import deepest_points
 from lipcheck.search.questions.scores import input_scores, line_losses, thresholds_of
 
 
@@ -25,36 +27,40 @@ def assess_depths(question: CaseDepth, cells: Cells, targets: Tensor, *, keeps_o
     space, cases, output = question.space, question.cases[cells.root], question.space.program.output
     found, (lo, hi) = question.enclosed(cells)
     relaxation, seen = question.relaxed(lo, hi), dict[int, Tensor]()
-    given = _shares(question, cases, relaxation)
+    given, step = _shares(question, cases, relaxation)
     shares = as_mix(given)[:, None]
     at_centre, c = relaxation.line(cases.mixed(output, shares), seen)
     depths = cases.depth(shares, at_centre - relaxation.regions.rise(-c), question.sizes)[:, 0]
     depths, losses = _raised(depths).masked_fill(found.is_empty, -torch.inf), _losses(space, (lo, hi), seen)
-    points = (relaxation.regions.centre + _worst_step(relaxation, c))[:, None]
-    slopes, refutations = lo.new_zeros(len(lo), question.multipliers[SLOPES]), torch.zeros_like(lo)
-    is_cut = cuts(space, cells.lo, cells.hi).any(1)
-    is_near = (depths - targets < budget.TUNING_REACH * losses.sum(1)) | is_cut | (not found.values)
+    points = (
+        relaxation.regions.centre[:, None]
+        + torch.stack([-c[:, 0].sign(), step], 1) * relaxation.regions.reach[:, None]
+    )
+    slopes, on_limits = lo.new_zeros(len(lo), question.multipliers[SLOPES]), torch.zeros_like(lo)
+    sides = (cells.hi < space.hi).double() - (cells.lo > space.lo).double()
+    is_cut, unstable = found.is_cut[:, space.inputs.stop :].any(1), losses.count_nonzero(1)
+    is_near = (depths - targets < budget.TUNING_REACH * losses.sum(1)) | (not found.values)
     if (tuned := (depths > targets) & is_near).any():
-        limits = cells.lo[tuned], cells.hi[tuned]
+        own = question.relaxed(lo[tuned], hi[tuned], found.is_cut[tuned])
         better, slopes[tuned] = _tuned(
-            question, cases[tuned], shares[tuned], (lo[tuned], hi[tuned]), limits, targets[tuned]
+            question, cases[tuned], own, shares[tuned], sides[tuned], targets[tuned]
         )
         depths[tuned] = depths[tuned].minimum(_raised(better))
-    points = torch.cat([points, relaxation.regions.centre[:, None]], 1)
-    if found.values and (rows := (depths > targets) & is_cut).any():
-        some = some_cells(found, rows)
-        points[rows, 1], multipliers = deepest_points(space, some, (cells.lo[rows], cells.hi[rows]))
-        refuted = is_refuted(space, some, multipliers)
-        depths[rows], refutations[rows] = (
-            depths[rows].masked_fill(refuted, -torch.inf),
-            multipliers * refuted[:, None],
+    if (
+        found.output
+        and (rows := (depths > targets) & (is_cut | (unstable <= budget.PROGRAMME_NEURONS))).any()
+    ):
+        limits = cells.lo[rows], cells.hi[rows]
+        better, points[rows, 1], mix, multipliers = _solved(
+            question, cases[rows], some_cells(found, rows), limits, targets[rows]
+        )
+        is_better = _raised(better) < depths[rows]
+        rows = rows.masked_scatter(rows, is_better)
+        depths[rows], given[rows], on_limits[rows] = (
+            each[is_better] for each in (_raised(better), mix, multipliers)
         )
     is_kept = ((depths <= targets) | keeps_open)[:, None]
-    matrices = {
-        SLOPES: slopes,
-        "shares": given * (given.shape[1] > 1),
-        "refutation": refutations.nan_to_num(0.0),
-    }
+    matrices = {SLOPES: slopes, "shares": given * (given.shape[1] > 1), "limits": on_limits}
     split = _split(space, CellRanges(lo, hi, found.is_cut, found.is_empty, found.values), losses, c[:, 0])
     y = space.program.run(points)[output]
     reached, best = (
@@ -66,7 +72,7 @@ def assess_depths(question: CaseDepth, cells: Cells, targets: Tensor, *, keeps_o
         *split,
         {name: matrix.where(is_kept, 0.0) for name, matrix in matrices.items()},
         _work(question, losses, int(tuned.sum())),
-        losses.count_nonzero(1),
+        unstable,
         finding=finding,
     )
 
@@ -76,17 +82,15 @@ def _raised(depths: Tensor) -> Tensor:
     return depths * (1 + 1e-10 * depths.sign()) + 1e-12
 
 
-def _worst_step(relaxation: Relaxation, c: Tensor) -> Tensor:
-    """To the corner at which a line is least."""
-    return relaxation.regions.below.neg().where(c[:, 0] > 0, relaxation.regions.above)
+def _shares(question: CaseDepth, cases: Cases, relaxation: Relaxation) -> tuple[Tensor, Tensor]:
+    """The mix of a case's conditions whose line stays lowest on the box, by multiplicative weights.
 
-
-def _shares(question: CaseDepth, cases: Cases, relaxation: Relaxation) -> Tensor:
-    """The mix of a case's conditions whose line stays lowest on the box, by multiplicative weights."""
+    Also the mean of the corners at which the mixes were highest, which comes near to meeting all conditions.
+    """
     cells, count = cases.constants.shape
     units, regions = torch.eye(count).to(cases.constants).expand(cells, -1, -1), relaxation.regions
     if count == 1:
-        return units[:, 0]
+        return units[:, 0].clone(), torch.zeros_like(regions.centre)
     at_centre, c = relaxation.line(cases.mixed(question.space.program.output, units))
     levels, rows = (
         (cases.constants - at_centre).nan_to_num(1e100, 1e100),
@@ -95,7 +99,7 @@ def _shares(question: CaseDepth, cases: Cases, relaxation: Relaxation) -> Tensor
     sizes = rows.abs().sum(2)
     least, place = (levels + sizes).min(1, keepdim=True)
     best, scales = units[:, 0].scatter(1, 0 * place, 0.0).scatter(1, place, 1.0), sizes + levels.abs() + 1e-90
-    logits = -2 * (levels + sizes) / scales
+    logits, mean = -2 * (levels + sizes) / scales, torch.zeros_like(regions.centre)
     for step in range(budget.MIXING_STEPS):
         shares = as_mix((logits - scales.log()).softmax(1))
         row = shares[:, None] @ rows
@@ -103,7 +107,8 @@ def _shares(question: CaseDepth, cases: Cases, relaxation: Relaxation) -> Tensor
         depth = (shares * values).sum(1, keepdim=True)
         best, least = shares.where(depth < least, best), least.minimum(depth)
         logits = logits - (values - depth) / scales * (budget.MIXING_RATE / (1 + step) ** 0.5)
-    return best
+        mean = mean.lerp(row[:, 0].sign(), 2 / (step + 2))
+    return best, mean
 
 
 def _losses(space: SplitSpace, ranges: Interval, seen: dict[int, Tensor]) -> Tensor:
@@ -116,25 +121,37 @@ def _losses(space: SplitSpace, ranges: Interval, seen: dict[int, Tensor]) -> Ten
 
 
 def _tuned(
-    question: CaseDepth, cases: Cases, shares: Tensor, ranges: Interval, limits: Interval, targets: Tensor
+    question: CaseDepth, cases: Cases, relaxation: Relaxation, shares: Tensor, sides: Tensor, targets: Tensor
 ) -> tuple[Tensor, Tensor]:
-    space, relaxation = question.space, question.relaxed(*ranges)
-    program, sides = space.program, (limits[1] < space.hi).double() - (limits[0] > space.lo).double()
-    columns = {
-        i: program.spans[i].start + each.columns for i, each in relaxation.envelopes(program.output).items()
-    }
-    enough = (
-        (shares * cases.constants[:, None]).sum(2) - targets[:, None] + 1e-9 * (1 + targets.abs()[:, None])
-    )
-    pushed = {i: take(sides, places)[:, None] for i, places in columns.items()}
+    program, pushed = relaxation.program, None
+    if sides[:, question.space.inputs.stop :].any():
+        envelopes = relaxation.envelopes(program.output).items()
+        pushed = {i: take(sides[:, program.spans[i]], each.columns)[:, None] for i, each in envelopes}
+    enough = (shares * cases.constants[:, None]).sum(2) - (targets - 1e-9 * (1 + targets.abs()))[:, None]
     tuned = tune(
-        relaxation,
-        cases.mixed(program.output, shares),
-        budget.CASE_TUNING_STEPS,
-        enough=enough,
-        sides=pushed if sides[:, space.inputs.stop :].any() else None,
+        relaxation, cases.mixed(program.output, shares), budget.CASE_TUNING_STEPS, enough=enough, sides=pushed
     )
     return cases.depth(shares, tuned.bound, question.sizes)[:, 0], tuned.slopes[:, 0]
+
+
+def _solved(
+    question: CaseDepth, cases: Cases, cells: CellRanges, limits: Interval, targets: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """By a linear programme, which is exact once no neuron is unstable: depths, points, and multipliers."""
+    units = torch.eye(cases.constants.shape[1]).to(targets).expand(len(targets), -1, -1)
+    values = outputs_at(question.space, cells, cases.index.flatten(1)).times(
+        -cases.mixed(0, units).weights.mT
+    )
+    excess = replace(values, centre=values.centre + (cases.constants - targets[:, None])[:, None])
+    points, multipliers, shares = deepest_points(question.space, cells, limits, excess)
+    total = shares.sum(1, keepdim=True) + 1e-90
+    shares, multipliers = ((each / total).nan_to_num(0.0, 0.0, 0.0) for each in (shares, multipliers))
+    return (
+        question.within_limits(cases, cells, as_mix(shares)[:, None], multipliers),
+        points,
+        shares,
+        multipliers,
+    )
 
 
 def _split(space: SplitSpace, cells: CellRanges, losses: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:

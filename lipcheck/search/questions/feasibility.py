@@ -6,9 +6,11 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lipcheck import budget
 from lipcheck.proof.engine.tensors import Interval
+from lipcheck.proof.engine.zonotopes import Zonotope
 from lipcheck.proof.paths import L2
 from lipcheck.proof.questions.cells import CellRanges, SplitSpace
 from lipcheck.proof.questions.cuts import gathered
@@ -17,10 +19,13 @@ Curved = Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
 """A concave constraint: its value, gradient and the diagonal of its negated Hessian."""
 
 
-def deepest_points(space: SplitSpace, cells: CellRanges, limits: Interval) -> tuple[Tensor, Tensor]:
+def deepest_points(
+    space: SplitSpace, cells: CellRanges, limits: Interval, positive: Zonotope | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """For each cell, (t, x) as far inside the neurons' limits as its zonotope allows, and the dual solution.
 
-    Where no point is inside, the dual solution is what `is_refuted` needs.
+    Where no point is inside, the dual solution is what `is_refuted` needs. `positive` has more numbers that
+    must not fall below 0, whose multipliers come last.
     """
     inputs, start, count = space.inputs, cells.values[0], len(space.lo)
     is_cut = cuts(space, *limits)
@@ -30,17 +35,24 @@ def deepest_points(space: SplitSpace, cells: CellRanges, limits: Interval) -> tu
     radii, limit = z.radii[:, 0], torch.cat(limits, 1).gather(1, places).where(used > 0, 0.0)
     rows = z.generators.mT * radii[:, None] * sign[..., None]
     room = sign * (z.centre[:, 0] - limit) + z.slack[:, 0]
+    used, cut = sign != 0, sign.shape[1]
+    if positive:
+        radii = positive.radii[:, 0]
+        rows = torch.cat(
+            [pad(rows, (0, radii.shape[1] - rows.shape[2])), positive.generators.mT * radii[:, None]], 1
+        )
+        room = torch.cat([room, (positive.centre + positive.slack)[:, 0]], 1)
+        used = pad(used, (0, room.shape[1] - cut), value=True)
     scale = (rows.norm(dim=2) + 1e-3 * room.abs() + 1e-30).reciprocal()
-    used = sign != 0
     ball = _ball(space, start.centre[:, 0], radii) if space.ball else None
     symbols, weights, at_walls = _most_room(rows * scale[..., None], (room * scale).where(used, 1e3), ball)
-    multipliers = torch.zeros_like(cells.lo).scatter_add(1, variable, weights * scale * sign)
+    multipliers = torch.zeros_like(cells.lo).scatter_add(1, variable, (weights * scale)[:, :cut] * sign)
     if ball:
         multipliers[:, 1 : inputs.stop] = (at_walls / radii)[:, 1 : inputs.stop].nan_to_num(0.0, 0.0, 0.0)
     points = ((cells.lo + cells.hi)[:, : inputs.stop] / 2).addcmul(
         radii[:, : inputs.stop], symbols[:, : inputs.stop]
     )
-    return points, multipliers
+    return points, multipliers, (weights * scale)[:, cut:]
 
 
 def cuts(space: SplitSpace, lo: Tensor, hi: Tensor) -> Tensor:
