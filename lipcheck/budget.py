@@ -156,14 +156,13 @@ MOST_EXACT_CELLS = 32
 MOST_ENTRIES_BY_LINES = 16
 """A line of the Jacobian that is no longer gets a backward bound for each entry."""
 MIXING_STEPS, MIXING_RATE = 12, 2.0
-GAMMA = 0.0
 PROGRAMME_NEURONS = 4
 SEARCH_SHARE_OF_A_TREE = 0.1
 MOST_UNCONFIRMED = 24
 ROUNDS_TO_A_CLIMB = 8
 CASE_SEARCH_SHARE = 0.75
 CASE_TUNING_STEPS = 8
-TUNING_REACH = 1.0
+TUNING_REACH = 0.3
 """A cell is tuned if it lacks less than this share of what its neurons' lines lose."""
 NEURON_FAVOUR = 1.0
 CASE_SEARCH = 2e9, 2048, 64, 40

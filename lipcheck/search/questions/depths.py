@@ -61,7 +61,7 @@ def assess_depths(question: CaseDepth, cells: Cells, targets: Tensor, *, keeps_o
         )
     is_kept = ((depths <= targets) | keeps_open)[:, None]
     matrices = {SLOPES: slopes, "shares": given * (given.shape[1] > 1), "limits": on_limits}
-    split = _split(space, CellRanges(lo, hi, found.is_cut, found.is_empty, found.values), losses, c[:, 0])
+    split = _split(space, CellRanges(lo, hi, found.is_cut, found.is_empty, found.values), losses)
     y = space.program.run(points)[output]
     reached, best = (
         torch.stack([cases.values(each).amin(1) for each in y.unbind(1)]).nan_to_num(-torch.inf).max(0)
@@ -154,15 +154,12 @@ def _solved(
     )
 
 
-def _split(space: SplitSpace, cells: CellRanges, losses: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+def _split(space: SplitSpace, cells: CellRanges, losses: Tensor) -> tuple[Tensor, Tensor]:
     """Halving an input narrows every neuron a little, and a cut settles one."""
     thresholds, _ = thresholds_of(space, cells)
     gains = budget.NEURON_FAVOUR * losses
     if cells.values:
-        gains[:, space.inputs] = (
-            input_scores(space, cells, losses)
-            + budget.GAMMA * c.abs() * (cells.hi - cells.lo)[:, space.inputs]
-        )
+        gains[:, space.inputs] = input_scores(space, cells, losses)
     best, variable = gains.where((cells.lo < thresholds) & (thresholds < cells.hi), 0.0).max(1)
     return variable.where(best > 0, -1), thresholds.gather(1, variable[:, None])[:, 0]
 
