@@ -23,6 +23,7 @@ from lipcheck.report import Certification, require_eval_mode
 
 
 class CertifyOptions(BasicOptions, total=False):
+    input_scale: Any
     timeout: float | None
 
 

@@ -14,8 +14,11 @@ from lipcheck import budget
 from lipcheck.graph.box import Shape
 from lipcheck.graph.geometry import ConvGeometry
 from lipcheck.graph.patches import ReceptiveField
+from lipcheck.rounding import error_of
 
 Apply = Callable[[Tensor], Tensor]
+
+_SQUARABLE = 1e-150
 
 
 class LinearOperator:
@@ -40,6 +43,16 @@ class LinearOperator:
     def parts(self) -> tuple[LinearOperator, LinearOperator]:
         """Two without negative entries. The first is positive where T is negative, the second where T is."""
         return self.abs, self.abs
+
+    @property
+    def row_lengths(self) -> Tensor | None:
+        """At least their l2 lengths, where those say more than `abs` does."""
+        return None
+
+    @property
+    def single(self) -> LinearOperator:
+        """For vectors in float32, which only a search uses."""
+        return self
 
     @property
     def exact_count(self) -> float:
@@ -113,6 +126,10 @@ class Scaling(LinearOperator):
         factors = torch.ones((), dtype=torch.float64) if self.factors is None else self.factors
         return Scaling((-factors).relu()), Scaling(factors.relu())
 
+    @cached_property
+    def single(self) -> LinearOperator:
+        return self if self.factors is None else Scaling(self.factors.float())
+
     @property
     def exact_count(self) -> float:
         return math.inf if self.is_rounded else 0
@@ -164,6 +181,16 @@ class DenseMatrix(LinearOperator):
         cancelled = 0.0 if self.sizes is None else (self.sizes - self.entries.abs()).abs()
         return DenseMatrix((-self.entries).relu() + cancelled), DenseMatrix(self.entries.relu() + cancelled)
 
+    @cached_property
+    def row_lengths(self) -> Tensor:
+        entries = self.entries.abs()
+        entries = entries if self.sizes is None else entries + error_of(entries.shape[1]) * self.sizes
+        return (entries + _SQUARABLE).norm(dim=1)
+
+    @cached_property
+    def single(self) -> LinearOperator:
+        return DenseMatrix(self.entries.float())
+
     @property
     def exact_count(self) -> float:
         return self.entries.numel() if self.sizes is None else math.inf
@@ -205,6 +232,30 @@ class IndexMap(LinearOperator):
     @property
     def work(self) -> int:
         return 3 * budget.ENTRY_WORK * (self.size + len(self.index))
+
+
+@dataclass(frozen=True, eq=False)
+class Butterfly(LinearOperator):
+    """Of the halves a and b of a vector, `factor` times a + b and then a + sign b."""
+
+    size: int
+    factor: float
+    sign: int = -1
+
+    def apply(self, x: Tensor) -> Tensor:
+        a, b = x.chunk(2, -1)
+        return torch.cat([a + b, a.add(b, alpha=self.sign)], -1) * self.factor
+
+    def adjoint(self, y: Tensor) -> Tensor:
+        return self.apply(y)
+
+    @property
+    def abs(self) -> LinearOperator:
+        return replace(self, sign=1)
+
+    @property
+    def work(self) -> int:
+        return 3 * budget.ENTRY_WORK * self.size
 
 
 @dataclass(frozen=True, eq=False)
@@ -301,6 +352,15 @@ class Convolution(_Shaped):
     @cached_property
     def parts(self) -> tuple[LinearOperator, LinearOperator]:
         return replace(self, weight=(-self.weight).relu()), replace(self, weight=self.weight.relu())
+
+    @cached_property
+    def row_lengths(self) -> Tensor:
+        squares = replace(self, weight=(self.weight.abs() + _SQUARABLE).square())
+        return squares.apply(self.weight.new_ones(math.prod(self.shapes[0]))).sqrt()
+
+    @cached_property
+    def single(self) -> LinearOperator:
+        return replace(self, weight=self.weight.float())
 
     def window_behind(self, window: ReceptiveField) -> ReceptiveField | None:
         if window.shape != self.shapes[1]:

@@ -29,6 +29,33 @@ class NoBound(Exception):
 
 
 @dataclass(frozen=True, eq=False)
+class Near:
+    """Within `radius`, in l2, of some point of the box `centre`. The radius broadcasts to that box."""
+
+    centre: Box
+    radius: Tensor
+
+
+class Expansion:
+    """f(x + d) = f(x) + J d + r for d in a ball. Tensors are flat, with a row for each ball."""
+
+    gain: Tensor
+    """Of f in the ball."""
+    error: Tensor
+    """Rounding moves `adjoint` by at most this times |c|."""
+
+    def adjoint(self, c: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def bend(self, c: Tensor) -> Tensor:
+        """|c . r| is at most this times |d|^2."""
+        raise NotImplementedError
+
+    def map(self, fn: Callable[[Tensor], Tensor]) -> Expansion:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
 class Site:
     shapes: tuple[Shape, ...]
     boxes: tuple[Box, ...]
@@ -37,6 +64,8 @@ class Site:
     """The free numbers of this rule, at this node."""
     body_bounds: Mapping[object, Decimal | NoBound] = field(default_factory=dict)
     """For an operator that holds graphs, the l2 bound of each that it lists in `bodies`."""
+    near: Near | None = None
+    """Also holds the first input, and every point between two values of it."""
 
     def at(self, *steps: str | int) -> Site:
         """A rule that needs several norms asks for each at a place of its own."""
@@ -107,6 +136,10 @@ class Op:
     def lower(self, to: Lowering, *inputs: Variable) -> Variable:
         """Spells the operator exactly, in affine maps and functions of one variable. Raises NoBound."""
         raise NoBound("unsupported", "has no linear bound")
+
+    def expansion(self, near: Near) -> Expansion | None:
+        """For one input, around single points, which are stacked on a new first axis."""
+        return None
 
     def multiplications(self, shapes: Sequence[Shape], output_shape: Shape) -> int:
         """Roughly, to run it once. Effort is planned from this, so that results repeat."""

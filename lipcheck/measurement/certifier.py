@@ -12,7 +12,8 @@ from lipcheck.errors import ModelError, UsageError
 from lipcheck.formats.model import Model
 from lipcheck.formats.running import Run, as_it_runs
 from lipcheck.graph import Graph
-from lipcheck.measurement.problem import graph_of, subset_of
+from lipcheck.graph.box import exact
+from lipcheck.measurement.problem import graph_of, input_scales, input_units, subset_of
 from lipcheck.options.ranges import input_boxes
 from lipcheck.options.samples import read_samples
 from lipcheck.options.settings import Settings
@@ -23,6 +24,7 @@ from lipcheck.proof.problem import Problem, Region
 from lipcheck.proof.ranges import value_ranges
 from lipcheck.proof.replay import bound_layers, gains_in
 from lipcheck.proof.scores import scoring_of
+from lipcheck.proof.transforms import with_input_units
 from lipcheck.search.robustness.samples import Certifier, Runtime
 from lipcheck.search.searches import proposer_for
 
@@ -58,6 +60,9 @@ def certifier_of(model: Model, settings: Settings, x: Tensor, y: Tensor) -> Cert
         raise UsageError(
             f"Sample {int(outside.nonzero()[0])} lies outside the input range. Widen it to hold the data."
         )
+    scale, scales = input_scales(scored, settings)
+    if scales:
+        problem = Problem(*with_input_units(scored, region, scales), settings.norm, subset=problem.subset)
     layerwise = bound_layers(problem, choices)
     gains, obstacles = gains_in(layerwise, settings.norm)
     if obstacles:
@@ -74,7 +79,11 @@ def certifier_of(model: Model, settings: Settings, x: Tensor, y: Tensor) -> Cert
     with deadline.within(deadline.remaining() / 3):  # The rest is for the samples.
         margins = GlobalMargins(classifier, layerwise, y.unique(), choices)
     runtime = Runtime(
-        partial(classes_by, running.run), partial(classes_by, running.emulate), running.input_dtype
+        partial(classes_by, running.run),
+        partial(classes_by, running.emulate),
+        running.input_dtype,
+        input_units(scored, settings) if scales else exact(1.0),
+        scale,
     )
     return Certifier(margins, runtime, effort, (*scoring.assumptions, *margins.deviations.assumptions))
 
@@ -85,6 +94,8 @@ def share_proved_globally(model: Model, settings: Settings, arrays: Any, radius:
     graph = class_graph(model, settings)
     samples = read_samples(arrays, graph, labels=True)
     assert samples.y is not None
-    outcome = certifier_of(model, settings, samples.x, samples.y).globally(samples.x.flatten(1), samples.y)
+    outcome = certifier_of(model, settings, samples.x, samples.y).run(
+        samples.x.flatten(1), samples.y, radius, witnesses=False
+    )
     correct = np.array(outcome.predictions) == samples.y.numpy()
     return (correct & (np.array(outcome.radii) >= radius)).mean().item()

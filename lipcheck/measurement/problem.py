@@ -60,7 +60,7 @@ def needs_graph(option: str) -> SettingError:
 def problem_of(model: Model, settings: Settings) -> Problem:
     """For a model that has a graph. The problem's inputs are the model's, divided by `input_units`."""
     graph = known_graph(model, settings)
-    region, (common, scales) = _region(graph, settings), _input_scales(graph, settings)
+    region, (common, scales) = _region(graph, settings), input_scales(graph, settings)
     divisors = _output_scales(graph, settings)
     if scales and region.ball:
         raise SettingError(
@@ -110,7 +110,7 @@ def _at_other_sizes(model: Model, graph: Graph, settings: Settings) -> Iterator[
 
 def input_units(graph: Graph, settings: Settings) -> Tensor:
     """What one unit of each of the problem's inputs is in the model's, laid end to end."""
-    _, scales = _input_scales(graph, settings)
+    _, scales = input_scales(graph, settings)
     return torch.cat([scales.get(value, exact(1.0)).expand(value.shape).flatten() for value in graph.inputs])
 
 
@@ -162,7 +162,7 @@ def _centre(sample: Tensor, graph: Graph) -> Tensor:
     return (fitted(sample[None], graph) if len(graph.inputs) == 1 else sample).flatten()
 
 
-def _input_scales(graph: Graph, settings: Settings) -> tuple[float, Mapping[Value, Tensor]]:
+def input_scales(graph: Graph, settings: Settings) -> tuple[float, Mapping[Value, Tensor]]:
     """A scale that all entries share multiplies the output instead, which leaves the region as it is."""
     if (scale := settings.input_scale) is None:
         return 1.0, {}

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -111,3 +113,26 @@ class Lowering:
         if length % 2:
             paired = self.move(lambda p, x: torch.cat([p, x[..., -1:]], -1), paired, x)
         return self.largest(paired, ramp)
+
+    def sorted(self, x: Variable, *, descending: bool) -> Variable:
+        """Along the last axis, by odd-even transposition. A swap moves relu(a - b) from a to b."""
+        size = x.shape[-1]
+        for start in (turn % 2 for turn in range(size) if turn % 2 + 1 < size):
+            lower, upper = (
+                self.move(itemgetter((..., slice(first, first + (size - start) // 2 * 2, 2))), x)
+                for first in (start, start + 1)
+            )
+            swaps = self.elementwise(
+                activations.RELU, self.difference(*((upper, lower) if descending else (lower, upper)))
+            )
+            gains, losses = (
+                self.move(partial(_interleaved, first=first, size=size), swaps)
+                for first in ((start, start + 1) if descending else (start + 1, start))
+            )
+            x = self.difference(self.sum(x, gains), losses)
+        return x
+
+
+def _interleaved(x: Tensor, first: int, size: int) -> Tensor:
+    """At every other place of `size`, with zeros between."""
+    return x.new_zeros(*x.shape[:-1], size).slice_scatter(x, -1, first, first + 2 * x.shape[-1], 2)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import torch
@@ -201,25 +199,6 @@ class Sort(AlongAxes):
         return site.box if site.box.lo.numel() == 1 else site.box.through(self.run, site.shape)
 
     def lower(self, to: Lowering, *inputs: Variable) -> Variable:
-        """By odd-even transposition. A swap adds relu(a - b) to b, and takes it from a."""
-        (axis,), size = self.axes, inputs[0].shape[self.axes[0]]
-        x = to.move(lambda x: x.movedim(axis, -1), *inputs)
-        for start in (turn % 2 for turn in range(size) if turn % 2 + 1 < size):
-            lower, upper = (
-                to.move(itemgetter((..., slice(first, first + (size - start) // 2 * 2, 2))), x)
-                for first in (start, start + 1)
-            )
-            swaps = to.elementwise(
-                activations.RELU, to.difference(*((upper, lower) if self.descending else (lower, upper)))
-            )
-            gains, losses = (
-                to.move(partial(_interleaved, first=first, size=size), swaps)
-                for first in ((start, start + 1) if self.descending else (start + 1, start))
-            )
-            x = to.difference(to.sum(x, gains), losses)
+        (axis,) = self.axes
+        x = to.sorted(to.move(lambda x: x.movedim(axis, -1), *inputs), descending=self.descending)
         return to.move(lambda x: x.movedim(-1, axis), x)
-
-
-def _interleaved(x: Tensor, first: int, size: int) -> Tensor:
-    """At every other place of `size`, with zeros between."""
-    return x.new_zeros(*x.shape[:-1], size).slice_scatter(x, -1, first, first + 2 * x.shape[-1], 2)

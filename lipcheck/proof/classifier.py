@@ -31,6 +31,10 @@ class Scores:
     drift: Tensor
     """(samples, 2): within r of a sample, the model is within drift[0] + r drift[1] of the graph."""
 
+    @staticmethod
+    def joined(parts: Sequence[Scores]) -> Scores:
+        return Scores(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+
     def margins(self, labels: Tensor) -> Tensor:
         """At most the graph's f_y - f_j."""
         return self.values.gather(1, labels[:, None]) - self.values - 2 * self.errors

@@ -12,6 +12,7 @@ from lipcheck.graph import Choices, NoBound, Node, Unproved
 from lipcheck.ops import Weighted
 from lipcheck.ops.implicit import Body, Nested
 from lipcheck.proof.cost import multiplications
+from lipcheck.proof.nearby import near_output
 from lipcheck.proof.ranges import Ranges
 from lipcheck.ranks import Job, run_all
 from lipcheck.spectral import Bound
@@ -45,6 +46,7 @@ def bound_nodes(ranges: Ranges, choices: Choices, bound_body: BodyBounder, *, sh
     """With `shared`, the ranks of a job divide the layers among them."""
     norms = _layer_norms(ranges, choices, shared)
     l2: dict[Node, Sequence[Decimal] | NoBound] = {}
+    ranges = replace(ranges, near=(near := dict(ranges.near)))
     for place, node in enumerate(ranges.graph.nodes):
         if node not in norms:
             l2[node] = _gains(ranges, node, choices.at(place), bound_body)
@@ -52,7 +54,9 @@ def bound_nodes(ranges: Ranges, choices: Choices, bound_body: BodyBounder, *, sh
             l2[node] = [Decimal(bound.upper)]
         else:
             l2[node] = NoBound("unsupported", UNPROVED)
-    return Layerwise(ranges.graph, ranges.boxes, l2, norms)
+        if ball := near_output(node, near, l2[node]):
+            near[node.output] = ball
+    return Layerwise(ranges.graph, ranges.boxes, l2, norms, near=near)
 
 
 def _gains(

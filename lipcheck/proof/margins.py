@@ -35,6 +35,7 @@ class GlobalMargins:
         problem, graph, gains = classifier.problem, classifier.graph, classifier.gains
         outputs, self.norm, self.labels = graph.outputs[0].size, problem.norm, labels
         whole = upper_bound(problem, layerwise, gains, choices.at("scores"), tuned=False)
+        self.layerwise, self.choices = layerwise, choices
         self.classifier, by_parts = classifier, whole.product > budget.LOOSE_PRODUCT * whole.bound
         self.deviations = Deviations(
             layerwise, classifier.ties.arithmetic, choices.at("roundoff"), by_parts=by_parts

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lipcheck import budget
 from lipcheck.graph import EVERYTHING, Box, Choices, Graph, Node, Site, Value
 from lipcheck.graph.choices import NO_CHOICES
+from lipcheck.graph.op import Near
 from lipcheck.proof.engine.lowering import lowered
 from lipcheck.proof.engine.program import AffineStep, Program
 from lipcheck.proof.engine.propagation import Budget, Propagation
 from lipcheck.proof.engine.regions import Regions
 from lipcheck.proof.engine.tensors import Interval
 from lipcheck.proof.methods import allowance
+from lipcheck.proof.nearby import near_inputs
 from lipcheck.proof.paths import LINF
 from lipcheck.proof.problem import Problem
 
@@ -22,17 +24,21 @@ from lipcheck.proof.problem import Problem
 class Ranges:
     graph: Graph
     boxes: Mapping[Value, Box]
+    near: Mapping[Value, Near] = field(default_factory=dict, kw_only=True)
 
     def site(self, node: Node, choices: Choices = NO_CHOICES) -> Site:
         shapes = tuple(value.shape for value in node.inputs)
-        return Site(shapes, tuple(self.boxes[value] for value in node.inputs), node.output.shape, choices)
+        near = self.near.get(node.inputs[0]) if node.inputs else None
+        return Site(
+            shapes, tuple(self.boxes[value] for value in node.inputs), node.output.shape, choices, near=near
+        )
 
 
 def value_ranges(problem: Problem, choices: Choices) -> Ranges:
     """By each operator's own rule and, as far as the work reaches, by the engine. Each aids the other."""
     graph = problem.graph
     boxes = {value: problem.region.boxes.get(value, EVERYTHING) for value in graph.inputs}
-    ranges, found = Ranges(graph, boxes), None
+    ranges, found = Ranges(graph, boxes, near=near_inputs(graph, problem.region.ball)), None
     if any(box.is_finite for box in boxes.values()):
         work = allowance(choices)
         program = lowered(graph, choices.device, work, box=problem.box)

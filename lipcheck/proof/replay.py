@@ -108,7 +108,7 @@ def upper_bound(
     elif norm is L2 and is_omitted("fusion", product, norm, choices):
         methods = {}
     elif norm is L2:
-        fused = _fusions(layerwise, choices, shared=True)
+        fused = fusions(layerwise, choices, shared=True)
         for each in fused.values():
             bounds = along_paths(each.graph, each.gains, L2, graph.inputs)
             so_far |= {value: min(bound, so_far[value]) for value, bound in bounds.items()}
@@ -141,7 +141,7 @@ def has_l2_gains(layerwise: Layerwise) -> bool:
     return not any(isinstance(n.op, Assumed) or isinstance(layerwise.l2[n], NoBound) for n in nodes)
 
 
-def _fusions(layerwise: Layerwise, choices: Choices, *, shared: bool) -> dict[str, Layerwise]:
+def fusions(layerwise: Layerwise, choices: Choices, *, shared: bool) -> dict[str, Layerwise]:
     """The graph with its linear runs fused, and with its parts too. Each key ends a method's name."""
     fused = fused_l2(layerwise, choices.at("fused"), shared=shared)
     whole = with_parts(layerwise, fused, choices.at("parts"))
@@ -209,5 +209,5 @@ def _body_bound(body: Body, choices: Choices) -> Decimal:
     layerwise = bound_layers(Problem(body.graph), choices, shared=False)
     varying = [body.graph.inputs[body.varying]]
     product = product_bound(body.graph, layerwise.gains, L2, varying)
-    fused = _fusions(layerwise, choices, shared=False)
+    fused = fusions(layerwise, choices, shared=False)
     return _least(product, _l2_methods(layerwise, fused, varying, choices))[0]

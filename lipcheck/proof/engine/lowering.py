@@ -26,7 +26,7 @@ class _OverBudget(Exception):
     pass
 
 
-class _ProgramWriter(Lowering):
+class ProgramWriter(Lowering):
     def __init__(self, inputs: int, device: str, work: float) -> None:
         super().__init__()
         self.program, self.left = Program([inputs], device), work / budget.FEWEST_PASSES
@@ -89,11 +89,31 @@ class _ProgramWriter(Lowering):
                 step = AffineStep([(IndexMap(own, program.sizes[0]), 0)], bias)
                 program.variables[value] = self.add(step, value.shape).step
 
+    def spell(self, node: Node, inputs: list[Variable]) -> Variable:
+        return node.op.lower(self, *inputs)
+
+    def written(self, graph: Graph, box: Box | None, roundoff: Roundoff | None) -> Program:
+        program = self.program
+        if not program.sizes[0]:
+            program.obstacles.append("no entry of the input is free")
+            return program
+        try:
+            self.inputs(graph.inputs, box)
+            for node in graph.nodes:
+                if node.output.size:
+                    self.node(node, roundoff)
+            program.output = self.output(graph.outputs)
+        except _OverBudget:
+            program.obstacles.append("the model is too large for the work that is allowed")
+        if roundoff:
+            program.roundoff[0] = lambda ranges: roundoff.of_input(Box(*ranges[0]).magnitude)
+        return program
+
     def node(self, node: Node, roundoff: Roundoff | None) -> None:
         program, first = self.program, len(self.program.steps)
         inputs = [Variable(program.variables[x] if x.size else 0, x.shape) for x in node.inputs]
         try:
-            result = node.op.lower(self, *inputs)
+            result = self.spell(node, inputs)
         except NoBound as obstacle:
             program.obstacles.append(f"'{node.name}' ({node.op.label}) {obstacle.reason}")
             result = self.add(None, node.output.shape)
@@ -126,22 +146,7 @@ def lowered(
     `roundoff`, the program stands for every run of the graph in floats.
     """
     free = sum(value.size for value in graph.inputs) if box is None else int((box.lo < box.hi).sum())
-    writer = _ProgramWriter(free, device, work)
-    program = writer.program
-    if not free:
-        program.obstacles.append("no entry of the input is free")
-        return program
-    try:
-        writer.inputs(graph.inputs, box)
-        for node in graph.nodes:
-            if node.output.size:
-                writer.node(node, roundoff)
-        program.output = writer.output(graph.outputs)
-    except _OverBudget:
-        program.obstacles.append("the model is too large for the work that is allowed")
-    if roundoff:
-        program.roundoff[0] = lambda ranges: roundoff.of_input(Box(*ranges[0]).magnitude)
-    return program
+    return ProgramWriter(free, device, work).written(graph, box, roundoff)
 
 
 def _slip(roundoff: Roundoff, program: Program, node: Node, ranges: Mapping[int, Interval]) -> Tensor:

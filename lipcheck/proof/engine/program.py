@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lipcheck import budget
-from lipcheck.graph import Shape, Value
+from lipcheck.graph import Node, Shape, Value
 from lipcheck.graph.linear import DenseMatrix, LinearOperator
 from lipcheck.graph.patches import ReceptiveField
 from lipcheck.proof.engine.rules import Rule
@@ -43,6 +43,15 @@ class AffineStep:
 class ElementwiseStep:
     rule: Rule
     source: int
+
+
+@dataclass(frozen=True, eq=False)
+class Stretch:
+    """In l2, a variable moves by at most the sum of gain |du| over some earlier variables u."""
+
+    gains: Sequence[tuple[int, Tensor | float]]
+    is_orthogonal: bool = False
+    """Then the terms add as squares."""
 
 
 Step = AffineStep | ElementwiseStep | None
@@ -78,6 +87,14 @@ class Program:
     """Why the program is not the whole graph, node by node."""
     roundoff: dict[int, Slip] = field(default_factory=dict)
     """For a program that stands for a run in floats."""
+    opaque: dict[int, tuple[Node, list[int]]] = field(default_factory=dict)
+    """This and the rest are for a program on l2 balls. An opaque step has a node, and its inputs."""
+    gains: dict[LinearOperator, float] = field(default_factory=dict)
+    abs_gains: dict[LinearOperator, float] = field(default_factory=dict)
+    """The l2 norms of T and of |T|, or more."""
+    stretches: dict[int, list[Stretch]] = field(default_factory=dict)
+    escapes: set[int] = field(default_factory=set)
+    """Variables whose ball may be far smaller than their steps would make it."""
 
     def add(self, step: Step, size: int) -> int:
         terms, passes = (step.terms, 1) if isinstance(step, AffineStep) else ((), 6)

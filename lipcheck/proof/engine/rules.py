@@ -73,6 +73,10 @@ class Rule:
         """Where the slope may jump, so that a split there settles it."""
         return []
 
+    @property
+    def is_piecewise_linear(self) -> bool:
+        return False
+
 
 @dataclass(frozen=True, eq=False)
 class Function(Rule):
@@ -100,6 +104,10 @@ class Function(Rule):
     def kinks(self) -> list[Tensor]:
         return [] if all(map(callable, self.curve.pieces)) else self._knots
 
+    @property
+    def is_piecewise_linear(self) -> bool:
+        return bool(self.curve.pieces) and not any(map(callable, self.curve.pieces))
+
     def values(self, lo: Tensor, hi: Tensor) -> Interval:
         return self._flat(self.curve.values(self._box(lo, hi)), lo)
 
@@ -108,7 +116,7 @@ class Function(Rule):
 
     def _vertices(self, lo: Tensor, hi: Tensor) -> Tensor:
         inner, pieces = [knot.expand_as(lo) for knot in self._knots], budget.POLYGON_PIECES
-        if not self.curve.pieces or any(map(callable, self.curve.pieces)):
+        if not self.is_piecewise_linear:
             inner += [lo + (hi - lo) * (piece / pieces) for piece in range(1, pieces)]
         x = torch.stack([lo, *inner, hi]).fmax(lo).fmin(hi)
         return x.sort(0).values if len(inner) > 1 else x

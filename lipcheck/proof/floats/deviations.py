@@ -19,7 +19,9 @@ from torch import Tensor
 from lipcheck.graph import EVERYTHING, Box, Choices, Const, Graph, NoBound, Node, Unproved, Value, leading_to
 from lipcheck.graph.arithmetic import Arithmetic
 from lipcheck.graph.batch import run_batch
+from lipcheck.graph.op import Near
 from lipcheck.ops import Activation, Conv, Entrywise, Linear, MatMul, Reshape, Weighted, activations
+from lipcheck.ops.normalization import Normalizing
 from lipcheck.ops.vector import AlongAxes
 from lipcheck.proof.engine.tensors import length
 from lipcheck.proof.floats import solvers
@@ -87,11 +89,18 @@ class Enclosure:
         return Box(near.lo.fmax(limits.lo), near.hi.fmin(limits.hi))
 
     @property
+    def near(self) -> Near:
+        """Holds both, as the box does."""
+        radius = (self.reach.length + 2 * self.slip.length + 4 * UNIT * length(self.centre.flatten(1))) * _UP
+        return Near(Box(self.centre, self.centre), _along(radius, self.centre))
+
+    @property
     def size(self) -> Tensor:
         return self.centre.abs() + self.width if self.limits.says_nothing else self.box.magnitude
 
 
-Passage = tuple[Enclosure, tuple[list[float], Tensor]]
+Gains = Sequence[Tensor | float]
+Passage = tuple[Enclosure, tuple[Gains, Tensor]]
 """A node's result, with its l2 gains and the length of its own roundoff."""
 
 
@@ -153,7 +162,7 @@ class Deviations:
     def carry(self, inputs: Sequence[Enclosure]) -> tuple[Enclosure, list[Node | None]]:
         live, samples = dict(zip(self.graph.inputs, inputs, strict=True)), len(inputs[0].centre)
         lengths = {value: (each.reach.length, each.slip.length) for value, each in live.items()}
-        steps: dict[Node, tuple[list[float], Tensor]] = {}
+        steps: dict[Node, tuple[Gains, Tensor]] = {}
         blamed: list[Node | None] = [None] * samples
         for node in self.graph.nodes:
             found, steps[node] = self._plainly(node, live) or self._through(node, live, samples)
@@ -195,7 +204,8 @@ class Deviations:
             (centre,) = run_batch(alone, [live[value].centre for value in alone.inputs])
         else:
             centre = node.op.run().double().expand(samples, *node.output.shape)
-        step, rows = self.roundoff.step(node, box_of, centre), self.rows[node]
+        near = inputs[0].near if isinstance(node.op, Normalizing) else None
+        step, rows = self.roundoff.step(node, box_of, centre, near), self.rows[node]
         gains, none = self._gains(step), centre.new_zeros(samples)
 
         def pushed(spreads: Sequence[Spread], *, by_rows: bool = False) -> Spread:
@@ -224,9 +234,13 @@ class Deviations:
         whole, rest = rule(step), self.roundoff.of(step, box_of, lambda _: torch.zeros_like(step.result))
         return Spread.of(_along(whole, step.result).expand_as(step.result), whole) + Spread.of(rest)
 
-    def _gains(self, step: Step) -> list[float]:
+    def _gains(self, step: Step) -> Gains:
         """In l2, on boxes that hold the computed values: those can leave the exact ones' range."""
         node = step.node
+        if isinstance(node.op, Normalizing):  # A sample whose ball reaches 0 must not spoil the others.
+            op, site = step.batched
+            assert isinstance(op, Normalizing)
+            return [_UP / op.least_divisor(site).expand_as(step.result).flatten(1).amin(1)]
         try:
             if isinstance(node.op, Entrywise | AlongAxes | MatMul):
                 op, site = step.batched
@@ -253,7 +267,7 @@ class _SingleSourceRun:
     nodes: Sequence[Node]
     gain: float
 
-    def own_slip(self, steps: Mapping[Node, tuple[list[float], Tensor]]) -> Tensor:
+    def own_slip(self, steps: Mapping[Node, tuple[Gains, Tensor]]) -> Tensor:
         """What the part's own nodes lose, by the product of their gains."""
         slips: dict[Value, Tensor] = {}
         for node in self.nodes:
@@ -264,7 +278,7 @@ class _SingleSourceRun:
 
 
 def _anywhere(layerwise: Layerwise) -> Layerwise:
-    return replace(layerwise, boxes=dict.fromkeys(layerwise.boxes, EVERYTHING))
+    return replace(layerwise, boxes=dict.fromkeys(layerwise.boxes, EVERYTHING), near={})
 
 
 def _parts(layerwise: Layerwise, choices: Choices) -> dict[Value, _SingleSourceRun]:

@@ -18,6 +18,7 @@ from torch import Tensor
 from lipcheck.graph import EVERYTHING, Box, Const, Graph, NoBound, Node, Op, Site, Value
 from lipcheck.graph.arithmetic import Arithmetic
 from lipcheck.graph.box import exact
+from lipcheck.graph.op import Near
 from lipcheck.ops import (
     Activation,
     Add,
@@ -72,6 +73,7 @@ class Step:
     boxes: Sequence[Box]
     result: Tensor
     known_terms: Tensor | None = None
+    near: Near | None = None
 
     @cached_property
     def sizes(self) -> list[Tensor]:
@@ -88,7 +90,9 @@ class Step:
         op = self.node.op
         if isinstance(op, AlongAxes):
             op = replace(op, axes=tuple(axis + 1 for axis in op.axes))
-        return op, Site(tuple(box.lo.shape for box in self.boxes), tuple(self.boxes), self.result.shape)
+        return op, Site(
+            tuple(box.lo.shape for box in self.boxes), tuple(self.boxes), self.result.shape, near=self.near
+        )
 
     def push(self, *radii: Tensor) -> Tensor:
         """At least the sum of |J_i| radius_i, and infinite where no rule says."""
@@ -135,12 +139,17 @@ class Roundoff:
         """A point is rounded on its way in."""
         return Precision.of(*self.arithmetic.of(self.graph.inputs[0])).rounding(size)
 
-    def step(self, node: Node, box_of: Callable[[Value], Box], result: Tensor) -> Step:
+    def step(
+        self, node: Node, box_of: Callable[[Value], Box], result: Tensor, near: Near | None = None
+    ) -> Step:
         """Its boxes also hold the inputs as they are after any cast."""
         boxes = [box_of(value) for value in node.inputs]
         for place, cast in enumerate(self._casts(node)):
             boxes[place] = boxes[place].widened(cast.unit, cast.tiny) if cast else boxes[place]
-        return Step(self.graph, node, self.precision(node.output), boxes, result)
+            if cast and near and not place:
+                moved = length(cast.rounding(boxes[0].magnitude), range(1, near.radius.dim()))
+                near = replace(near, radius=near.radius + 2 * moved)
+        return Step(self.graph, node, self.precision(node.output), boxes, result, near=near)
 
     def of_casts(self, step: Step) -> list[Tensor] | None:
         """Each reader is charged for a cast, as the others may read the value as it was."""

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from lipcheck import budget, deadline
 from lipcheck.graph import Answer
@@ -46,6 +45,17 @@ def _slopes(question: Tuning, proposer: Proposer, path: str) -> Answer:
     return SparseRows.joined(found).answer(SLOPES)
 
 
+@torch.no_grad()
+def adam_step(
+    free: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, step: int, rate: Tensor | float
+) -> None:
+    """In place, and downhill. torch's own takes neither a rate for each column nor rows that drop out."""
+    mean.lerp_(gradient, 0.4)
+    square.mul_(0.9).addcmul_(gradient, gradient, value=0.1)
+    pace = (1 - 0.9 ** (step + 1)) ** 0.5 / (1 - 0.6 ** (step + 1))
+    free.addcdiv_(mean * rate, square.sqrt().add_(1e-30), value=-pace)
+
+
 @dataclass(frozen=True, eq=False)
 class Tuned:
     """For each region and row."""
@@ -78,7 +88,7 @@ def tune(
     pace, widths = torch.cat([best[0, :0], *rates]), [len(rate) for rate in rates]
     # Adam moves every number equally fast, so the lines read them through their own rates.
     free = best.new_zeros(*best.shape, len(pace)) if start is None else start.clone()
-    mean, square, count = torch.zeros_like(free), torch.zeros_like(free), torch.zeros(())
+    mean, square = torch.zeros_like(free), torch.zeros_like(free)
     coefficients, used, kept = dict[int, Tensor](), dict[int, Tensor](), dict[int, Tensor]()
 
     def slopes(variable: int, c: Tensor, default: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -100,11 +110,7 @@ def tune(
             break
         gradient = torch.autograd.grad(total, probe)[0].nan_to_num(0.0, 0.0, 0.0)
         with torch.no_grad():
-            # The function, since an optimiser takes longer to import than most searches run.
-            adam(
-                [free], [gradient], [mean], [square], [], [count], foreach=False, amsgrad=False, beta1=0.6,
-                beta2=0.9, lr=0.1 ** (step / steps), weight_decay=0.0, eps=1e-30, maximize=True,
-            )  # fmt: skip
+            adam_step(free, -gradient, mean, square, step, 0.1 ** (step / steps))
             for k, each in enumerate(lines.values()):
                 each.project(*free.split(widths, 2)[4 * k : 4 * k + 4])
     rows = best.new_zeros(*best.shape, row_width(program))

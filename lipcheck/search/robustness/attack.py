@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 import torch
@@ -16,28 +16,32 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from lipcheck import budget, deadline
-from lipcheck.graph import run_flat
+from lipcheck.graph import Box, run_flat
 from lipcheck.proof.classifier import as_classes
 from lipcheck.proof.cost import multiplications
 from lipcheck.proof.radii import Radii
+from lipcheck.rounding import error_of
 from lipcheck.search.engine.maximise import Trials, maximise
 
 _CLEAR_LEAD = 2e-5
 """Relative to the scores, so that a flip survives another order of summing."""
 _INSIDE = 1 - 1e-9
 
-Advance = Callable[[Tensor, int, Tensor, Tensor], Tensor]
-"""The next step, from the last one, their count so far, and the rivals' leads and gradients there."""
+Advance = Callable[[Tensor, int, Tensor, Tensor, Tensor], Tensor]
+"""The next step, from the last, their count, the rivals' leads and gradients, and the nearest flips."""
 
 
 class Attack:
-    """Its points are such as the input's dtype, `held_in`, can hold.
+    """Its points are such as the input's dtype, `held_in`, can hold, once they are multiplied by `units`.
 
-    `exact_radii` leave roundoff out, and so tell the rivals apart where it hides their distances.
+    `exact_radii` leave roundoff out, and so tell the rivals apart where it hides their distances. The
+    searches yield after each batch.
     """
 
-    def __init__(self, radii: Radii, exact_radii: Tensor, held_in: torch.dtype, seed: int) -> None:
-        classifier, self.exact_radii, self.held_in = radii.classifier, exact_radii, held_in
+    def __init__(
+        self, radii: Radii, exact_radii: Tensor, held_in: torch.dtype, units: Tensor, seed: int
+    ) -> None:
+        classifier, self.exact_radii, self.held_in, self.units = radii.classifier, exact_radii, held_in, units
         self.classifier, self.radii, self.random = classifier, radii, torch.Generator().manual_seed(seed)
         self.nearest = self._confirmed = Trials(torch.full_like(radii.x[:, :1], -math.inf), radii.x)
         """Each sample's nearest flip so far, which scores minus its distance."""
@@ -48,6 +52,11 @@ class Attack:
         self.dtype = torch.float64 if is_wide else torch.float32
         self.clear_lead = max(_CLEAR_LEAD, torch.finfo(coarsest).eps)
         affordable = budget.ATTACK_STEP_WORK // max(1, sum(map(multiplications, nodes)))
+        self.batch = max(
+            1,
+            budget.PASS_ENTRIES
+            // sum(v.size for v in (*classifier.graph.inputs, *(n.output for n in nodes))),
+        )
         self.rivals = int(max(1, min(affordable, budget.MOST_ATTACKED_RIVALS, radii.by_rival.shape[1] - 1)))
 
     @property
@@ -55,15 +64,19 @@ class Attack:
         """To each sample's nearest flip so far."""
         return -self.nearest.scores[:, 0]
 
-    def seek(self, samples: Tensor) -> None:
+    def seek(self, samples: Tensor) -> Iterator[None]:
         """At any distance: each step is scaled to just cross the linearised boundary."""
-        samples, rivals = self._pairs(samples, min(2, self.rivals))
+        for part, rivals in self._batches(*self._pairs(samples, min(2, self.rivals))):
+            self._seek(part, rivals)
+            yield
+
+    def _seek(self, samples: Tensor, rivals: Tensor) -> None:
         radius = self._beyond[samples, rivals].clamp(1e-6, 1e6)
 
-        def advanced(step: Tensor, count: int, lead: Tensor, gradient: Tensor) -> Tensor:
+        def advanced(step: Tensor, count: int, lead: Tensor, gradient: Tensor, found: Tensor) -> Tensor:
             nonlocal radius
             # Boundaries curve away, so the aim goes further past until a flip is found, and then closer.
-            overshoot = torch.where(self.distance[samples].isinf(), 0.02 * 1.6**count, 0.04 * 0.7**count)
+            overshoot = torch.where(found.isinf(), 0.02 * 1.6**count, 0.04 * 0.7**count)
             needed = ((gradient * step).sum(1) - lead) * (1 + overshoot)
             step = step.lerp(self._steepest(samples, gradient, radius), 0.6 if count else 1.0)
             scale = (needed / (gradient * step).sum(1)).nan_to_num(1.0).clamp(0.5, 2 if count else 1e12)
@@ -74,13 +87,15 @@ class Attack:
             samples, rivals, torch.zeros_like(self.radii.x[samples]), advanced, budget.SEEK_STEPS, 0.0
         )
 
-    def press(self, samples: Tensor, radius: float, *, at_random: bool) -> None:
+    def press(self, samples: Tensor, radius: float, *, at_random: bool) -> Iterator[None]:
         """Within the radius, from the sample itself or from a random point."""
         rows, rivals = self._pairs(samples[self.distance[samples] > radius], self.rivals)
         unproved = self.radii.by_rival[rows, rivals] < radius
-        rows, rivals = rows[unproved], rivals[unproved]
-        if not len(rows):
-            return
+        for part, own in self._batches(rows[unproved], rivals[unproved]):
+            self._press(part, own, radius, at_random)
+            yield
+
+    def _press(self, rows: Tensor, rivals: Tensor, radius: float, at_random: bool) -> None:
         x = self.radii.x[rows]
         step, limit = torch.zeros_like(x), (radius * _INSIDE - self._length(self._held(x, x) - x)).relu()
         if at_random:
@@ -88,27 +103,41 @@ class Attack:
                 rows, torch.randn(step.shape, dtype=step.dtype, generator=self.random), limit
             )
 
-        def advanced(step: Tensor, count: int, lead: Tensor, gradient: Tensor) -> Tensor:
+        def advanced(step: Tensor, count: int, lead: Tensor, gradient: Tensor, found: Tensor) -> Tensor:
             self.closest[rows, rivals] = self.closest[rows, rivals].fmin(-lead.detach())
             return step.lerp(self._steepest(rows, gradient, limit), 3 / (count + 3 + at_random))
 
         self._descend(rows, rivals, step, advanced, budget.PRESS_STEPS, radius)
+
+    def _batches(self, samples: Tensor, rivals: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        for first in range(0, len(samples), self.batch):
+            if not deadline.has_passed():
+                yield samples[first : first + self.batch], rivals[first : first + self.batch]
 
     def _descend(
         self, samples: Tensor, rivals: Tensor, step: Tensor, advanced: Advance, steps: int, enough: float
     ) -> None:
         counts = itertools.count()
 
+        def nearest(best: Trials) -> Tensor:
+            return self.distance.scatter_reduce(0, samples, -best.scores[:, 0], "amin")[samples]
+
         def tried(best: Trials, done: float) -> Trials | None:
             nonlocal step
-            if deadline.has_passed() or (best.scores[samples] >= -enough).all():
+            if deadline.has_passed() or (nearest(best) <= enough).all():
                 return None
             flips, lead, gradient = self._observe(samples, rivals, step)
-            self.nearest = best.or_better(flips)
-            step = advanced(step, next(counts), lead, gradient)
+            step = advanced(step, next(counts), lead, gradient, nearest(best).minimum(nearest(flips)))
             return flips
 
-        self.nearest = maximise(tried, self.nearest, steps + 1)
+        best = maximise(tried, Trials(torch.full_like(step[:, :1], -math.inf), step), steps + 1)
+        is_nearest = (
+            (-best.scores[:, 0] == nearest(best)) & (nearest(best) < self.distance[samples])
+        ).nonzero()[:, 0]
+        chosen = dict(zip(samples[is_nearest].tolist(), is_nearest.tolist(), strict=True))
+        places, rows = (torch.tensor(list(each), dtype=torch.int64) for each in (chosen, chosen.values()))
+        pairs = zip(vars(self.nearest).values(), vars(best).values(), strict=True)
+        self.nearest = Trials(*(old.index_copy(0, places, new[rows]) for old, new in pairs))
 
     @property
     def _beyond(self) -> Tensor:
@@ -127,7 +156,14 @@ class Attack:
 
     def _held(self, points: Tensor, x: Tensor) -> Tensor:
         """Rounded towards x, which keeps them in a ball around it, and then into the input range."""
-        box = self.radii.problem.box
+        box, units = self.radii.problem.box, self.units
+        if not units.dim():
+            return self._rounded(points, x, box)
+        # The problem's box was rounded outward.
+        inner = Box(box.lo * units, box.hi * units).widened(-error_of(8))
+        return self._rounded(points * units, x * units, inner) / units
+
+    def _rounded(self, points: Tensor, x: Tensor, box: Box) -> Tensor:
         if not self.held_in.is_floating_point:
             whole = (x.round() + (points - x).trunc()).clamp(box.lo.ceil(), box.hi.floor())
             limits = (
@@ -143,7 +179,7 @@ class Attack:
         return self.radii.regions(samples, radius, "cpu").steepest(gradient[:, None])[:, 0]
 
     def _observe(self, samples: Tensor, rivals: Tensor, step: Tensor) -> tuple[Trials, Tensor, Tensor]:
-        """The points that flip, and the rivals' leads and their gradients."""
+        """The points, which score minus their distance if they flip, and the rivals' leads and gradients."""
         box, y, device = self.radii.problem.box, self.radii.y[samples, None], self.classifier.device
         x = self.radii.x[samples]
         points = self._held((x + step).clamp(box.lo, box.hi), x)
@@ -160,18 +196,8 @@ class Attack:
         flipped = best - own > self.clear_lead * scores.abs().median(1).values.maximum(best.abs() + own.abs())
         flipped &= ((points >= box.lo) & (points <= box.hi) & points.isfinite()).all(1)
         flipped &= self.radii.problem.admits(points)
-        flips = self._nearest_of(samples[flipped], points[flipped])
+        flips = Trials(-self._length(points - x).where(flipped, math.inf)[:, None], points)
         return flips, lead.double(), gradient.cpu().double().nan_to_num(0.0, 0.0, 0.0)
-
-    def _nearest_of(self, samples: Tensor, points: Tensor) -> Trials:
-        """A row for every sample."""
-        distances = self._length(points - self.radii.x[samples])
-        least = torch.full_like(self.distance, math.inf).scatter_reduce(0, samples, distances, "amin")
-        is_nearest = (distances == least[samples]).nonzero()[:, 0]
-        chosen = dict(zip(samples[is_nearest].tolist(), is_nearest.tolist(), strict=True))
-        nearest = self.radii.x.clone()
-        nearest[list(chosen)] = points[list(chosen.values())]
-        return Trials(-least[:, None], nearest)
 
     def confirm(self, classes: Callable[[Tensor], Tensor]) -> None:
         """Forgets the new flips that the model does not make. `classes` gives its own, or -1 for none."""

@@ -32,6 +32,9 @@ class LocalSearch:
         # Ellipsoids carry a generator for each input, and backward bounds a row for each neuron.
         is_round = norm is L2 and program.sizes[0] <= 2 * self.neurons and program.backward_work <= most
         self.quick = Budget(ellipsoids=most) if is_round else Budget(backward=most)
+        self.cost = every_neuron + sum(program.works)
+        """What one sample would take with no cap."""
+        self.between_reports = max(1, int(budget.SAMPLES_WORK // (self.work + 1)))
 
     def attempt(self, radii: Radii, samples: Tensor, radius: Tensor, *, thorough: bool = False) -> Tensor:
         """For each sample, the largest share of a margin that its bound loses: below 1 where it succeeds."""
