@@ -229,11 +229,11 @@ FREE_SIDE = 0.2
 """How much a neuron's gap counts on the side where its slope can be tuned."""
 SEGMENT_SHARES = (-0.3, -0.08, -0.02, 0.0, 0.02, 0.08, 0.3)
 """Where a smooth curve is cut, in shares of an entry's reach."""
-DUAL_STEPS, WIDENING_STEPS, CELL_DUAL_STEPS = 60, 16, 10
-DUAL_RATES, WARM_RATE = (0.15, 0.3, 0.1), 0.5
+DUAL_STEPS, WIDENING_STEPS, CELL_DUAL_STEPS = 50, 6, 10
+DUAL_RATES, WARM_RATE = (0.15, 0.4, 0.1), 0.5
 """For the slopes, the multipliers' logs and the shares that are kept. A cell's are slower by that factor."""
-FIRST_CHORD, FIRST_LOG = 1.0, -2.0
-WIDENING, WIDENING_ROUNDS, WORTH_A_TREE = 1.6, 3, 0.9
+FIRST_LOG = -1.0
+WIDENING, WIDENING_ROUNDS, WORTH_A_TREE = 2.0, 3, 0.9
 DUAL_ENTRIES = 2**19
 DUAL_HOPE = 30.0
 """After k steps a pair is given up if it lacks this share of the radius over k^2."""
@@ -241,7 +241,7 @@ DUAL_WORK, DUAL_TREE_WORK = 1e12, 1e11
 """For one sample at one radius, and for one tree."""
 FIRST_RADII_GRACE = 15.0
 """Seconds that the global radii get in any case."""
-LINES_WORK, WIDENING_LINES_WORK = 1e9, 1e7
+LINES_WORK, WIDENING_LINES_WORK = 2e8, 1e7
 """Beside the dual, a sample gets lines if they cost no more: at the radius asked for, and at others."""
 LOOSE_RADII = 0.2
 """Or if the global radii are below this share of the distances to a flip."""

@@ -12,7 +12,6 @@ from torch import Tensor
 from lipcheck import budget, deadline
 from lipcheck.graph import Answer
 from lipcheck.proof.engine.dual import Dual, dual, free_widths, read_from
-from lipcheck.proof.engine.spheres import Spheres
 from lipcheck.proof.engine.tensors import Interval
 from lipcheck.proof.engine.tree import Cells
 from lipcheck.proof.questions.round_margins import FREE, RoundMargins, RoundShortfall
@@ -24,20 +23,24 @@ _CLEAR = 1e-4
 """Beyond what float32 can get wrong."""
 
 
-def first_guess(spheres: Spheres) -> Tensor:
-    """Each slope is the chord's over a part of the reach."""
-    program, like = spheres.program, spheres.radii[0]
-    rows = like.new_zeros(len(like), program.width)
-    for variable, found in spheres.segments.items():
-        step = budget.FIRST_CHORD * found.segments[-1].end
-        runs = torch.stack(
-            [each.end.minimum(step) - each.start.maximum(-step) for each in found.segments]
-        ).relu()
-        rises = runs * torch.stack([each.slope for each in found.segments])
-        rows[:, program.spans[variable]] = (rises.sum(0) / runs.sum(0)).nan_to_num(0.0, 0.0, 0.0)
-    return torch.cat(
-        [rows, like.new_tensor([budget.FIRST_LOG, 0.9]).repeat(len(like), len(program.steps))], 1
-    )
+def _first_guess(margins: RoundMargins) -> Tensor:
+    """A neuron's worst deviation is about c / l, so its slope is the chord's over that much."""
+    spheres, program, like = margins.spheres, margins.spheres.program, margins.room
+    steps = like.new_tensor([budget.FIRST_LOG, 0.9]).repeat(len(like), len(program.steps))
+    free = torch.cat([like.new_zeros(len(like), program.width), steps], 1)
+    reaches = {i: each.segments[-1].end / 4 for i, each in spheres.segments.items()}
+    for turn in range(2):
+        if turn:
+            found = dual(spheres, margins.rows, read_from(program, free)).steps
+            reaches = {i: c.abs() / weight + 1e-6 * reaches[i] for i, (c, _, weight, _) in found.items()}
+        for variable, reach in reaches.items():
+            segments = spheres.segments[variable].segments
+            runs = torch.stack(
+                [each.end.minimum(reach) - each.start.maximum(-reach) for each in segments]
+            ).relu()
+            rises = runs * torch.stack([each.slope for each in segments])
+            free[:, program.spans[variable]] = (rises.sum(0) / runs.sum(0)).nan_to_num(0.0, 0.0, 0.0)
+    return free
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +69,7 @@ def tuned(
     """Free numbers for the largest share of each radius, up to `aims`. Else for the whole region."""
     program, every = margins.spheres.program, torch.arange(len(margins.room), device=margins.room.device)
     own = RoundMargins(margins.spheres.map(Tensor.float), margins.rows.float(), margins.room.float())
-    free = first_guess(own.spheres) if start is None else start.float().clone()
+    free = _first_guess(own) if start is None else start.float().clone()
     state, kept = _Ascent(every, free, torch.zeros_like(free), torch.zeros_like(free)), free.clone()
     best = torch.full_like(own.room[:, 0], -math.inf)
     rates = free.new_full(free.shape[1:], budget.DUAL_RATES[0])

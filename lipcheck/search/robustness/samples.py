@@ -229,7 +229,7 @@ class Block:
         shares = (self.attack.exact_radii.amin(1) / flips)[self.correct & flips.isfinite()]
         is_loose = not certifier.rounds or not len(shares) or shares.median() < budget.LOOSE_RADII
         local = certifier.local
-        return local if local and (is_loose or local.cost <= most_work * certifier.factor) else None
+        return local if local and (is_loose or local.cost <= most_work) else None
 
     def by_lines(self) -> Iterator[None]:
         if len(samples := self.undecided) and (local := self._local(budget.LINES_WORK)):
