@@ -32,12 +32,14 @@ if TYPE_CHECKING:
         Change,
         Check,
         Comparison,
+        Counterexample,
         Gains,
         Layer,
         Network,
         OutputRanges,
         Readings,
         Report,
+        RequirementCheck,
         Source,
     )
     from lipcheck.results.conversion import Candidate, Conversion, NewLayer
@@ -47,10 +49,10 @@ if TYPE_CHECKING:
     from lipcheck.search.norms.power import PowerIteration, power_iteration
 
 __all__ = [
-    "Candidate", "Certification", "Change", "Check", "Comparison", "ConvergenceError", "Conversion", "Drift",
-    "Finetuning", "Gains", "Interrupted", "Layer", "LipcheckError", "Model", "ModelError", "Network",
-    "NewLayer", "Normalization", "OutputRanges", "PowerIteration", "Readings", "Report", "RewriteError",
-    "SettingError", "Source", "TrustError", "UsageError",
+    "Candidate", "Certification", "Change", "Check", "Comparison", "ConvergenceError", "Conversion",
+    "Counterexample", "Drift", "Finetuning", "Gains", "Interrupted", "Layer", "LipcheckError", "Model",
+    "ModelError", "Network", "NewLayer", "Normalization", "OutputRanges", "PowerIteration", "Readings",
+    "Report", "RequirementCheck", "RewriteError", "SettingError", "Source", "TrustError", "UsageError",
     "certify", "check", "differentiable_bound", "estimate", "finetune", "implicit", "load", "nn",
     "normalize", "power_iteration", "verify",
 ]  # fmt: skip

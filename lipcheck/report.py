@@ -81,9 +81,9 @@ class Gains:
     lower: tuple[tuple[float, ...], ...]
     upper: tuple[tuple[float, ...], ...]
     """The largest magnitude, observed and proved."""
-    min: tuple[tuple[float, ...], ...]
-    max: tuple[tuple[float, ...], ...]
-    """The proved ends, with their signs."""
+    min: tuple[tuple[float, ...], ...] = ()
+    max: tuple[tuple[float, ...], ...] = ()
+    """The proved ends, with their signs. A result that an earlier release pickled has none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +104,22 @@ class Source:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Counterexample:
+    """Where the original model, in its own dtypes, breaks a limit. Entries are in its own units, by name.
+
+    Each has two values for a slope, and otherwise one.
+    """
+
+    value: float | None
+    """The slope or the output. None for a property."""
+    inputs: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    outputs: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    inputs_left_out: int = 0
+    is_private: bool = False
+    """Whether the entries are left out because they may lie near a user's sample."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Check:
     """One limit, the bounds that it was compared with, and the verdict."""
 
@@ -121,6 +137,27 @@ class Check:
     """The bounds were compared with `limit * (1 + tolerance)`."""
     log10_limit: float | None = None
     log10_upper: float | None = None
+    counterexample: Counterexample | None = None
+    """For a violated limit on the network."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequirementCheck:
+    """A limit on one slope or one output, or a whole property, and the verdict."""
+
+    name: str
+    limit: tuple[float, float] | None
+    """None for a property."""
+    verdict: Verdict
+    min: float | None = None
+    max: float | None = None
+    """The proved ends. The search stops at the verdict, so they need not be close."""
+    advice: str | None = None
+    obstacle: str | None = None
+    """Why more time would not decide it."""
+    tolerance: float = 0.0
+    """Each end was moved outward by this share of its own size."""
+    counterexample: Counterexample | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,7 +198,7 @@ class Report:
     """What the figures take for granted."""
     notices: tuple[str, ...] = ()
     """What the user could do to get more."""
-    checks: tuple[Check, ...] | None = None
+    checks: tuple[Check | RequirementCheck, ...] | None = None
     baseline: Comparison | None = None
     gains: Gains | None = None
     outputs: OutputRanges | None = None
@@ -171,6 +208,11 @@ class Report:
         """Whether there were limits, and every one is proved to hold."""
         return {check.verdict for check in self.checks or ()} == {"pass"}
 
+    @property
+    def bound_checks(self) -> tuple[Check, ...]:
+        """Those on the constant of the network, a layer or a submodule."""
+        return tuple(check for check in self.checks or () if isinstance(check, Check))
+
     def __bool__(self) -> bool:
         """A report of `check` is true only if it passed, so a bare `assert` is a gate too."""
         return self.checks is None or self.passed
@@ -178,6 +220,8 @@ class Report:
     def __repr__(self) -> str:
         failures = "".join(
             f"{check.name} {check.verdict} (limit {check.limit}, upper {check.upper}), "
+            if isinstance(check, Check)
+            else f"{check.name} {check.verdict}, "
             for check in self.checks or ()
             if check.verdict != "pass"
         )

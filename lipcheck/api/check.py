@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -13,13 +13,15 @@ from lipcheck.errors import Interrupted, UsageError
 from lipcheck.files import File, write_text
 from lipcheck.formats.model import Model
 from lipcheck.gate import Limits, judge, judge_module
-from lipcheck.measurement.decision import decide
-from lipcheck.measurement.measure import CutShort, measure, require_writable
+from lipcheck.measurement.decision import decide, with_slopes_confirmed
+from lipcheck.measurement.demands import Demands, Outcome
+from lipcheck.measurement.measure import CutShort, Measurement, measure, require_writable
 from lipcheck.measurement.models import ModelLike, open_model, open_parts
 from lipcheck.options.keywords import SearchOptions, takes
 from lipcheck.options.settings import Settings
 from lipcheck.ranks import rank
 from lipcheck.report import Check, Report, require_eval_mode
+from lipcheck.storage.witnesses import save_violations
 
 if TYPE_CHECKING:
     from lipcheck.gate.baseline import Baseline
@@ -36,9 +38,15 @@ def check(
     max_module: Mapping[str, float] | None = None,
     baseline: BaselineLike | None = None,
     max_growth: float | None = None,
+    slope_range: Mapping[str, tuple[float, float]] | None = None,
+    increasing: str | Sequence[str] | None = None,
+    decreasing: str | Sequence[str] | None = None,
+    output_range: Mapping[str, tuple[float, float]] | None = None,
+    property: File | Sequence[File] | None = None,
     tolerance: float = 0.0,
     update_baseline: bool = False,
     data: Any = None,
+    witness: File | None = None,
     certificate: File | None = None,
     **options: Unpack[SearchOptions],
 ) -> Report:
@@ -52,14 +60,22 @@ def check(
         max_module: A mapping from globs to the limit on each matching submodule, taken alone on all inputs.
         baseline: An earlier report, its `to_dict()`, or the path of its JSON.
         max_growth: The network's limit is `1 + max_growth` times the baseline's bound. Default 0.05.
+        slope_range: A mapping from `OUTPUT/INPUT` to the least and the most that this slope may be. Names
+            may be globs, and ends infinite. Each entry that matches is one check.
+        increasing: Inputs in which no output may fall, or as `OUTPUT/INPUT` that one output.
+        decreasing: Inputs in which no output may rise.
+        output_range: A mapping from outputs to the least and the most that each may be.
+        property: A .vnnlib file, or several. Each is one check, which passes if no input meets all of it.
         tolerance: Widens every limit by this fraction, for what rounding leaves. The report records it.
+        witness: An .npz to write, with the first violation of each kind: `x1` and `x2` for a slope, and `x`
+            for an output or a property. Without a violation, an earlier run's file is removed.
         update_baseline: Write this model's report to the path `baseline`, if the other limits hold.
 
     The other options are those of `estimate`. No config file is read.
 
     Raises:
         LipcheckError: There is no limit, a glob matches nothing, or the baseline is not comparable.
-        Interrupted: Ctrl-C ended the branching. Its `report` has the verdicts so far.
+        Interrupted: Ctrl-C ended a search. Its `report` has the verdicts so far.
     """
     limits = Limits.of(
         max_bound=max_bound,
@@ -67,6 +83,11 @@ def check(
         max_module=max_module,
         max_growth=max_growth,
         tolerance=tolerance,
+        slope_range=slope_range,
+        increasing=increasing,
+        decreasing=decreasing,
+        output_range=output_range,
+        property=property,
         has_baseline=baseline is not None or update_baseline,
     )
     settings = Settings.of(**options)
@@ -76,24 +97,49 @@ def check(
         earlier.bound()
     model = open_model(module_or_path, settings)
     require_eval_mode(model.assumptions)
-    require_writable(model, certificate=certificate)
-    modules, assumptions = _check_modules(model, settings, limits)
-    try:
-        # What becomes a baseline is measured as if there were no limits.
-        fresh = measure(model, settings, data=data) if destination else None
-        earlier = _own_baseline(fresh.report) if fresh else earlier
-        measured, report = decide(model, settings, limits, earlier, data, fresh)
-    except CutShort as early:
-        measured, report = early.measured, judge(early.measured.report, limits, earlier)
+    demands = Demands.of(model, settings, limits)
+    require_writable(model, witness=witness, certificate=certificate)
+    with deadline.share(_share_for_bounds(limits, settings)):
+        modules, assumptions = _check_modules(model, settings, limits)
+        try:
+            # What becomes a baseline is measured as if there were no limits.
+            fresh = measure(model, settings, data=data) if destination else None
+            earlier = _own_baseline(fresh.report) if fresh else earlier
+            measured, report = decide(model, settings, limits, earlier, data, fresh)
+        except CutShort as early:
+            measured, report = early.measured, judge(early.measured.report, limits, earlier)
+    is_private = data is not None or settings.around is not None
+    report, steep = with_slopes_confirmed(model, measured, report, is_private=is_private)
+    outcome = demands.decided(interrupted=measured.findings.interrupted)
+    notices = (
+        *_save_proof(certificate, measured, outcome),
+        *save_violations(
+            witness, [*steep, *outcome.violations], measured.sample_shape, is_finished=not outcome.interrupted
+        ),
+    )
     report = replace(
         report,
-        checks=(*(report.checks or ()), *modules) or None,
+        checks=(*(report.checks or ()), *modules, *outcome.checks) or None,
         assumptions=tuple(dict.fromkeys((*report.assumptions, *assumptions))),
-        notices=(*report.notices, *measured.save_certificate(certificate)),
+        notices=(*report.notices, *notices),
     )
-    if measured.findings.interrupted:
+    if outcome.interrupted:
         raise Interrupted(report)
     return _update(destination, fresh.report, report) if destination and fresh else report
+
+
+def _share_for_bounds(limits: Limits, settings: Settings) -> float:
+    """Of a timeout. The requirements come second, and so get what the bounds leave too."""
+    if not limits.has_requirements:
+        return 1.0
+    return 0.5 if limits.has_bounds or settings.gains or settings.gap else 0.1
+
+
+def _save_proof(path: File | None, measured: Measurement, outcome: Outcome) -> tuple[str, ...]:
+    if path is not None and outcome.checks and outcome.interrupted and Path(path).expanduser().is_file():
+        return (f"{path} is kept, as this run did not finish its requirements.",)
+    proves_any = any(check.verdict == "pass" for check in outcome.checks)
+    return measured.save_certificate(path, outcome.answers if proves_any else None)
 
 
 def _check_modules(model: Model, settings: Settings, limits: Limits) -> tuple[list[Check], list[str]]:

@@ -44,9 +44,11 @@ def estimate(
             each entry, an array that broadcasts, or an .npz with such an array.
         output_scale: See `input_scale`.
         norm: 2, 1 or "inf", on the input and the output alike.
-        gains: Also bound each output's slope in each input.
-        input_range: Bound over this box only: (lo, hi) as numbers or arrays, an .npz with `lo` and `hi`, or
-            a .vnnlib property.
+        gains: Also bound each output's slope in each input, and on a region each output.
+        input_names: A name for each entry of the flattened inputs, for limits and reports. Default: 0, 1, ...
+        output_names: See `input_names`.
+        input_range: Bound over this box only: (lo, hi) as numbers or arrays, an .npz with `lo` and `hi`, a
+            .vnnlib property, or a mapping from names to pairs, which leaves any other input free.
         around: Bound over a ball around this sample only: an array, or an .npz with `x`.
         within: The ball's radius in `norm`. Like a range, it is in the model's own units.
         any_size: Prove one bound for every size of the spatial axes.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Unpack
 
@@ -10,6 +10,7 @@ from lipcheck.api.check import BaselineLike, baseline_of
 from lipcheck.files import File
 from lipcheck.gate import Limits, judge
 from lipcheck.gate.claims import judge_claim
+from lipcheck.measurement.demands import Demands
 from lipcheck.measurement.measure import measure
 from lipcheck.measurement.models import ModelLike, open_model
 from lipcheck.measurement.problem import needs_graph
@@ -30,6 +31,11 @@ def verify(
     max_layer: float | Mapping[str, float] | None = None,
     baseline: BaselineLike | None = None,
     max_growth: float | None = None,
+    slope_range: Mapping[str, tuple[float, float]] | None = None,
+    increasing: str | Sequence[str] | None = None,
+    decreasing: str | Sequence[str] | None = None,
+    output_range: Mapping[str, tuple[float, float]] | None = None,
+    property: File | Sequence[File] | None = None,
     tolerance: float = 0.0,
     **options: Unpack[SearchOptions],
 ) -> Report:
@@ -49,6 +55,11 @@ def verify(
         max_layer=max_layer,
         max_growth=max_growth,
         tolerance=tolerance,
+        slope_range=slope_range,
+        increasing=increasing,
+        decreasing=decreasing,
+        output_range=output_range,
+        property=property,
         has_baseline=baseline is not None,
         required=False,
     )
@@ -59,6 +70,7 @@ def verify(
     if model.graph is None:
         raise needs_graph("certificate")
     replaying = replace(settings, tight=False, gap=None, timeout=None)
+    demands = Demands.of(model, replaying, limits)
     report = measure(model, replaying, observe=False, replaying=saved).report
     report = replace(
         report,
@@ -70,4 +82,8 @@ def verify(
     if unused := [f"--{name}" for name in SEARCHES if name in settings.given]:
         notice = f"`verify` searches for nothing, so it has no use for {' and '.join(unused)}."
         report = replace(report, notices=(*report.notices, notice))
-    return judge_claim(judge(report, limits, earlier), saved.upper, saved.log10_upper, saved.made_for)
+    report, outcome = judge(report, limits, earlier), demands.decided(replaying=saved)
+    if outcome.interrupted:
+        raise KeyboardInterrupt
+    report = replace(report, checks=(*(report.checks or ()), *outcome.checks))
+    return judge_claim(report, saved.upper, saved.log10_upper, saved.made_for)

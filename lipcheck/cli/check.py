@@ -11,6 +11,7 @@ from lipcheck.cli.options import (
     PROBLEM,
     SEARCH,
     STARTS,
+    Section,
     option,
     switch,
 )
@@ -28,6 +29,13 @@ LIMITS = {
     ),
     "baseline": option(Path, "REPORT.json", "An earlier JSON report, to limit growth against."),
     "max_growth": option(float, "X", f"Allow 1 + X times the baseline's bound. Default: {DEFAULT_GROWTH}."),
+    "slope_range": option(
+        list[str], "OUT/IN=LO,HI", "Limits on an output's slope in an input. Globs and inf work. Repeatable."
+    ),
+    "increasing": option(list[str], "[OUT/]IN", "No output may fall as this input rises. Repeatable."),
+    "decreasing": option(list[str], "[OUT/]IN", "No output may rise as this input rises. Repeatable."),
+    "output_range": option(list[str], "OUT=LO,HI", "Limits on an output. Repeatable."),
+    "property": option(list[str], "FILE.vnnlib", "No input may meet all this file's assertions. Repeatable."),
     "tolerance": option(float, "X", "Widen each limit by this fraction, for rounding. Default: 0."),
 }
 
@@ -42,6 +50,7 @@ LIMITS = {
     **PROBLEM,
     **SEARCH,
     data=STARTS,
+    witness=option(Path, "FILE.npz", "Save the first inputs that break a limit.", under=Section.output),
     certificate=CERTIFICATE,
 )
 def check(job: ModelJob) -> ReportPage:

@@ -21,6 +21,7 @@ from lipcheck.cli.remedies import in_place_of
 from lipcheck.cli.spelling import OPTIONS_OF
 from lipcheck.cli.terminal import progress_bars, say
 from lipcheck.config import ModelJob, entries_of, plain_job, plan_jobs
+from lipcheck.config.values import is_a_path
 from lipcheck.errors import Interrupted, LipcheckError, SettingError, UsageError
 from lipcheck.gate.limits import EVERY_LAYER
 from lipcheck.ranks import alone, rank, rank_count
@@ -136,6 +137,13 @@ def _with_mappings(flags: dict[str, Any]) -> dict[str, Any]:
         flags["max_layer"] = _by_glob(given, "--max-layer", "a number or GLOB=NUMBER", EVERY_LAYER)
     if given := flags.get("max_module"):
         flags["max_module"] = _by_glob(given, "--max-module", "GLOB=NUMBER", None)
+    if given := flags.get("slope_range"):
+        flags["slope_range"] = by_name(given, "--slope-range", "OUT/IN=LO,HI")
+    if given := flags.get("output_range"):
+        flags["output_range"] = by_name(given, "--output-range", "OUT=LO,HI")
+    if given := flags.get("input_range"):
+        is_named = any("=" in each and not is_a_path(each) for each in given)
+        flags["input_range"] = by_name(given, "--input-range", "IN=LO,HI") if is_named else given[-1]
     return flags
 
 

@@ -4,7 +4,17 @@ from pathlib import Path
 
 import lipcheck
 from lipcheck.cli.command import command, require_options
-from lipcheck.cli.options import ANALYSIS, CERTIFICATE, LOADING, PROBLEM, SEARCH, TOLERANCE, option, switch
+from lipcheck.cli.options import (
+    ANALYSIS,
+    CERTIFICATE,
+    LOADING,
+    PROBLEM,
+    SEARCH,
+    TOLERANCE,
+    fraction,
+    option,
+    switch,
+)
 from lipcheck.config import ModelJob
 from lipcheck.render import ReportPage
 from lipcheck.render.finetune import finetuning_document
@@ -17,7 +27,7 @@ from lipcheck.render.finetune import finetuning_document
     holdout=option(Path, "FILE.npz", "Report on these samples. Default: a tenth of the data."),
     steps=option(int, "N", "The length of training. Default: by the model's size."),
     keep=option(str, "outputs|decisions", "What training keeps. Default: decisions if y has labels."),
-    radius=option(float, "R", "The radius of the certified accuracy that is reported."),
+    radius=fraction("R", "The radius of the certified accuracy that is reported."),
     output=option(Path, "FILE", "The new model. Default: NAME.finetuned.EXT.", "-o", "--output"),
     in_place=switch("--in-place/--no-in-place", "Replace the model, in one atomic step."),
     **LOADING,

@@ -1,7 +1,9 @@
 """`lipcheck init`."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import lipcheck
 from lipcheck.cli.command import command
@@ -12,7 +14,7 @@ from lipcheck.errors import UsageError
 from lipcheck.files import write_text
 from lipcheck.render import Paragraph, ReportPage
 from lipcheck.render.facts import title_of
-from lipcheck.report import SCHEMA
+from lipcheck.report import SCHEMA, Report, strict_json
 
 _HEADROOM = 0.1
 
@@ -28,7 +30,7 @@ _HEADROOM = 0.1
 )
 def init(job: ModelJob) -> ReportPage:
     """Write a starting config, with limits that the model meets."""
-    from lipcheck.config.starter import starter_text, starting_limits  # Imports YAML.
+    from lipcheck.config.starter import starter_text, starting_limits, starting_ranges  # Imports YAML.
 
     options = dict(job.options)
     headroom, path = options.pop("headroom", _HEADROOM), options.pop("output", Path(FILE_NAME))
@@ -39,18 +41,28 @@ def init(job: ModelJob) -> ReportPage:
 
     report = lipcheck.estimate(job.model, **options)
     limits = starting_limits(report, headroom)
+    ranges = starting_ranges(report, headroom, _held(report, options))
     needs_trust = options.pop("trust", False) or not is_built_in(options.get("arch", "chain"))
     options.pop("device", None)  # The machine that runs the gate may have another.
-    write_text(path, starter_text(path.parent, {"model": job.model, **options}, limits))
+    write_text(path, starter_text(path.parent, {"model": job.model, **options}, limits, ranges))
 
     listed = " and ".join(f"{name} {limit:g}" for name, limit in limits.items())
+    if ranges:
+        listed += f", and {sum(map(len, ranges.values()))} limits on slopes and outputs"
     flags = f" --config {path}" * (path != Path(FILE_NAME)) + " --trust" * needs_trust
     return ReportPage(
         title=title_of("init", report.model),
-        data={"schema": SCHEMA, "config": str(path), **limits},
+        data={"schema": SCHEMA, "config": str(path), **limits, **strict_json(ranges)},
         summary=[
             Paragraph(f"Wrote {path} with {listed}.", "good"),
             Paragraph(f"Commit it, and run `lipcheck check{flags}` in CI."),
         ],
         notices=report.notices,
     )
+
+
+def _held(report: Report, options: Mapping[str, Any]) -> set[int]:
+    from lipcheck.options.ranges import held_entries  # Imports torch.
+    from lipcheck.options.settings import Settings
+
+    return held_entries(Settings.of(**options).input_range, report.input_shapes) if report.gains else set()

@@ -9,14 +9,15 @@ from typing import Any
 from lipcheck.cli.new_names import NewNames, is_another_model_s
 from lipcheck.cli.remedies import Json, rewritten
 from lipcheck.cli.spelling import CommandLine, in_force
-from lipcheck.config import ModelJob
+from lipcheck.config import REQUIREMENTS, ModelJob
 from lipcheck.errors import LipcheckError
 from lipcheck.gate.advice import tolerance_for
 from lipcheck.gate.limits import EVERY_LAYER
 from lipcheck.render import Commands, Paragraph, ReportPage
 from lipcheck.render.document import Block
 
-_LIMITS = ("max_bound", "max_layer", "max_module", "baseline")
+_LIMITS = ("max_bound", "max_layer", "max_module", "baseline", *REQUIREMENTS)
+_LEAST_TIMEOUT = 60.0
 
 
 def with_next_steps(command: str, job: ModelJob, document: ReportPage, names: NewNames) -> ReportPage:
@@ -63,7 +64,7 @@ def _remarks(job: ModelJob, last: CommandLine) -> Iterator[Paragraph]:
     changes = [f"{name}: {os.path.relpath(path, job.config.parent)}" for name, path in paths.items()]
     changes += [
         f"{name}: {str(value).lower()}"
-        for name in ("tight", "gap", "tolerance", "padding")
+        for name in ("tight", "gap", "timeout", "tolerance", "padding")
         if (value := last.options.get(name)) and value != before.get(name)
     ]
     if changes and any(name in before for name in _LIMITS):
@@ -80,6 +81,10 @@ def _after_check(job: ModelJob, report: Json, names: NewNames) -> list[CommandLi
     def again(**added: Any) -> list[CommandLine]:
         return [CommandLine("check", job.model, {**options, **added})]
 
+    if requirements := [check for check in failed if "upper" not in check]:
+        if any(check["verdict"] == "violated" or check["obstacle"] for check in requirements):
+            return []  # No command retrains for a requirement.
+        return again(timeout=max(_LEAST_TIMEOUT, 4 * options.get("timeout", 0)))
     if any(check["upper"] in (None, "inf") and check["log10_upper"] in (None, "inf") for check in failed):
         return []  # Only the user can name the range, the code or the part that is missing.
     open_in = {layer["name"]: layer["readings"]["option"] for layer in report["layers"] if layer["readings"]}
@@ -104,7 +109,8 @@ def _after_check(job: ModelJob, report: Json, names: NewNames) -> list[CommandLi
 
 def _may_hold(check: Json) -> bool:
     """With a closer proof. A baseline is compared with a run like its own."""
-    return check["verdict"] == "unproved" and check["layer"] is None and check["name"] != "max-growth"
+    is_open = check["verdict"] == "unproved" and not float(check["lower"] or 0) > float(check["limit"])
+    return is_open and check["layer"] is None and check["name"] != "max-growth"
 
 
 def _after_verify(job: ModelJob, report: Json, names: NewNames) -> list[CommandLine]:
@@ -113,7 +119,8 @@ def _after_verify(job: ModelJob, report: Json, names: NewNames) -> list[CommandL
     path = Path(job.options["certificate"])
     made_for = Certificate.load(path).made_for
     holds = report["checks"][0]["verdict"] == "pass"
-    effort = {"tight": bool(made_for.get("tight")) or holds}
+    lacks_a_bound = any(check["verdict"] != "pass" and "upper" in check for check in report["checks"])
+    effort = {"tight": bool(made_for.get("tight")) or (holds and lacks_a_bound)}
     gap = made_for.get("gap")
     options = {**effort, "gap": gap if isinstance(gap, float) else None, **job.options}
     is_for_other_options = any(each.startswith("The certificate was made for") for each in report["notices"])

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from lipcheck.config.values import as_number
 from lipcheck.errors import UsageError
 
 
@@ -34,6 +35,14 @@ def option(kind: Any, metavar: str, help: str, *names: str, under: Section = Sec
     """An option that takes a value; `list[str]` makes it repeatable."""
     return Annotated[
         kind | None, Option(*names, metavar=metavar, help=help, show_default=False, rich_help_panel=under)
+    ]
+
+
+def fraction(metavar: str, help: str) -> Any:
+    """An option that takes a number, or a fraction such as 24/255."""
+    return Annotated[
+        float | None,
+        Option(metavar=metavar, help=help, parser=as_number, show_default=False, rich_help_panel=Section.own),
     ]
 
 
@@ -114,11 +123,13 @@ LOADING = {
 ANALYSIS = {
     "until": _function(str, "NAME", "Bound the map up to this tensor or layer."),
     "norm": _function(str, "2|inf|1", "The norm, on inputs and outputs. Default: 2."),
+    "input_names": _function(str, "A,B,...", "A name for each entry of the input. Default: 0, 1, ..."),
+    "output_names": _function(str, "A,B,...", "A name for each entry of the output."),
     "input_range": _region(
-        str,
-        "LO,HI",
+        list[str],
+        "[IN=]LO,HI",
         "Bound over this box only: 0,1, or [0,-5],[1,5] for each entry, an .npz file with lo and hi, or a "
-        ".vnnlib property.",
+        ".vnnlib property. Repeat as IN=LO,HI to go by name.",
     ),
     "tight": switch("--tight/--no-tight", "Optimise the network's bound. Slower.", under=Section.effort),
     "device": _effort(str, "DEVICE", "cpu, cuda or cuda:N. Default: cpu."),
@@ -128,7 +139,9 @@ PROBLEM = {
     "module": _function(str, "NAME", "Bound this submodule alone, at the shape that it gets."),
     "minus_identity": _function(float, "S", "Bound x -> f(x) - S x."),
     "input_scale": _function(
-        str, "A,B,...", "Measure dx in these units: one number, one for each entry, or an .npz file."
+        str,
+        "A,B,...",
+        "Measure dx in these units: one number or fraction, one for each entry, or an .npz file.",
     ),
     "output_scale": _function(str, "A,B,...", "Measure dy in these units."),
     "around": _region(Path, "FILE.npz", "Bound over a ball around the sample x in this file."),

@@ -14,7 +14,7 @@ from lipcheck.storage.footprint import default_output
 _TRAINING = ("data", "holdout", "steps", "keep", "radius")
 _OF_THE_NETWORK = (
     "module", "until", "input_range", "around", "within", "input_scale", "output_scale", "minus_identity",
-    "data",
+    "data", "input_names", "output_names",
 )  # fmt: skip
 
 Json = Mapping[str, Any]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lipcheck.config import ModelJob, plan_jobs
+from lipcheck.config import NAMES, ModelJob, plan_jobs
 from lipcheck.errors import LipcheckError
 from lipcheck.gate.limits import EVERY_LAYER
 
@@ -70,7 +70,7 @@ def _flags(name: str, value: Any) -> Iterator[str]:
         for key, part in value.items():
             is_plain = (name, key) == ("max_layer", EVERY_LAYER)
             yield from (flag, _text(part) if is_plain else f"{key}={_text(part)}")
-    elif isinstance(value, list) and all(isinstance(part, str) for part in value):
+    elif isinstance(value, list) and name not in NAMES and all(isinstance(part, str) for part in value):
         yield from (word for part in value for word in (flag, part))
     else:
         yield from (flag, _text(value))

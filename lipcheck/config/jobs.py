@@ -16,7 +16,11 @@ if TYPE_CHECKING:
 
 FILE_NAME = "lipcheck.yaml"
 
-_LIMITS = {"max_bound", "max_layer", "max_module", "baseline", "max_growth", "tolerance"}
+REQUIREMENTS = ("slope_range", "increasing", "decreasing", "output_range", "property")
+"""Each holds several limits, to which a flag adds."""
+NAMES = ("input_names", "output_names")
+
+_LIMITS = {"max_bound", "max_layer", "max_module", "baseline", "max_growth", "tolerance", *REQUIREMENTS}
 _MEANING = {"input_scale", "output_scale", "minus_identity", "any_size"}
 _GENERAL = _LIMITS | _MEANING | {"norm", "tight", "gap", "timeout", "device", "seed", "target", "radius"}
 """What applies to a model that the config was not written for.
@@ -68,13 +72,24 @@ def plan_jobs(model: Path | None, config_file: Path | None, flags: Mapping[str, 
     from lipcheck.config.read import read_config
 
     config = read_config(path)
-    open_names = flags.keys() - given.keys()
+    open_names = flags.keys() - (given.keys() - REQUIREMENTS)
     jobs = [_keep(_noting_unused(job, flags.keys()), open_names) for job in _select(config, model)]
     if model and not config_file:
         jobs = [_as_found_nearby(job, config) for job in jobs]
     for job in jobs:
         _refuse_untrusted_code(job, trust=given.get("trust", False))
-    return [replace(job, options={**job.options, **given}) for job in jobs]
+    return [_with_flags(job, given) for job in jobs]
+
+
+def _with_flags(job: ModelJob, given: Mapping[str, Any]) -> ModelJob:
+    """A flag about one entry replaces that entry's line alone, so the gate keeps its other requirements."""
+    options, places = {**job.options, **given}, dict(job.places)
+    for name in given.keys() & job.options.keys():
+        filed, flagged = job.options[name], given[name]
+        options[name] = filed | flagged if isinstance(filed, dict) else [*dict.fromkeys(filed + flagged)]
+        for key in [(name,), *((name, entry) for entry in flagged)]:
+            places.pop(key, None)
+    return replace(job, options=options, places=places)
 
 
 def entries_of(config_file: Path | None) -> list[Mapping[str, Any]]:
@@ -124,7 +139,8 @@ def _keep(job: ModelJob, names: set[str]) -> ModelJob:
 def _as_found_nearby(job: ModelJob, config: Config) -> ModelJob:
     """A config that nobody asked for says so, and keeps another model's shape, range or code to itself."""
     foreign = config.entries and not config.entries_for(job.model)
-    kept = _keep(job, _GENERAL) if foreign else job
+    names = NAMES if job.options.keys() & REQUIREMENTS else ()
+    kept = _keep(job, _GENERAL.union(names)) if foreign else job
     notices = [f"Taking {', '.join(kept.options)} from {config.path}."] if kept.options else []
     if left := [name for name in job.options if name not in kept.options]:
         notices.append(

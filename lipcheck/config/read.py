@@ -16,7 +16,11 @@ from lipcheck.errors import UsageError
 _FLAGS_ONLY = ("trust", "output", "o", "witness", "update_baseline", "debug", "config")
 _EXAMPLES = {
     "input_shape": "[1, 3, 224, 224], or a mapping from each input's name to its shape",
-    "input_range": "[0, 1], or the name of an .npz file with lo and hi or of a .vnnlib file",
+    "input_range": "[0, 1], {speed: [0, 30]}, or the name of an .npz with lo and hi or of a .vnnlib file",
+    "slope_range": '{brake/speed: [0, .inf], "*/offset": [-4, 4]}',
+    "output_range": "{brake: [0, 1]}",
+    "input_names": "[speed, distance]",
+    "output_names": "[brake, steer]",
     "input_scale": "a number, [1, 0.01] with one for each entry, or the name of an .npz file",
     "output_scale": "a number, [1, 0.01] with one for each entry, or the name of an .npz file",
     "fix": "{rate: 16000, state: state.npy}",

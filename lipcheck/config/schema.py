@@ -1,11 +1,12 @@
 """The keys of a config. One schema serves every command, and each takes the keys that it knows."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
-from lipcheck.config.values import is_built_in, names_a_file
+from lipcheck.config.values import as_number, is_built_in, names_a_file
 
 
 def _beside_config(name: str, info: ValidationInfo) -> Path:
@@ -30,6 +31,17 @@ def _locate_array(value: Any, info: ValidationInfo) -> Any:
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _as_number(value: Any) -> Any:
+    """Text that is no number stays, for the error to quote."""
+    with suppress(ValueError):
+        return as_number(value) if isinstance(value, str) else value
+    return value
+
+
+def _as_ends(value: Any) -> Any:
+    return value.split(",") if isinstance(value, str) else _as_pair(value)
 
 
 def _as_globs(value: Any) -> Any:
@@ -64,9 +76,20 @@ Norm = Annotated[
 Format = Annotated[
     Literal["text", "json", "markdown", "html", "junit"], BeforeValidator(lambda name: str(name).lower())
 ]
-Corner = float | list[float]
-Range = Annotated[Text | tuple[Corner, Corner], BeforeValidator(_as_pair), AfterValidator(_locate_array)]
-Array = Annotated[Text | list[float], AfterValidator(_locate_array)]
+Number = Annotated[float, BeforeValidator(_as_number)]
+Corner = Number | list[Number]
+Interval = Annotated[tuple[Number, Number], BeforeValidator(_as_ends)]
+Intervals = Annotated[dict[str, Interval], Field(min_length=1)]
+Range = Annotated[
+    Text | tuple[Corner, Corner] | Intervals, BeforeValidator(_as_pair), AfterValidator(_locate_array)
+]
+Array = Annotated[Text | list[Number], AfterValidator(_locate_array)]
+Several = Annotated[list[Text], Field(min_length=1), BeforeValidator(_as_list)]
+Files = Annotated[
+    list[Annotated[File, AfterValidator(lambda path: str(path))]],
+    Field(min_length=1),
+    BeforeValidator(_as_list),
+]
 
 
 class ModelSettings(BaseModel):
@@ -91,6 +114,8 @@ class ModelSettings(BaseModel):
     output_scale: Array | None = None
     norm: Norm | None = None
     gains: bool | None = None
+    input_names: Text | list[Text] | None = None
+    output_names: Text | list[Text] | None = None
 
     input_range: Range | None = None
     around: File | None = None
@@ -111,9 +136,15 @@ class ModelSettings(BaseModel):
     max_growth: Limit | None = None
     tolerance: Annotated[Limit, Field(lt=1)] | None = None
 
+    slope_range: Intervals | None = None
+    increasing: Several | None = None
+    decreasing: Several | None = None
+    output_range: Intervals | None = None
+    property: Files | None = None
+
     certificate: File | None = None
 
-    radius: Limit | None = None
+    radius: Annotated[Limit, BeforeValidator(_as_number)] | None = None
 
     target: Positive | None = None
     per_layer: bool | None = None

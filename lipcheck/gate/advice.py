@@ -43,6 +43,17 @@ def advise(check: Check, report: Report, baseline: Baseline | None) -> str | Non
     return _on_network(check, report)
 
 
+def on_unconfirmed(check: Check) -> str:
+    """For a slope above the limit that only the search's float64 shows."""
+    tolerance = tolerance_for(check.upper, check.limit)
+    return (
+        "In exact arithmetic a slope above the limit was observed, so no proof can pass. But no two inputs "
+        "were found that show it on the model in its own dtype, whose rounding may hide it. "
+    ) + (
+        f"--tolerance {tolerance:g} allows it." if tolerance else "Raise the limit, or bring the model down."
+    )
+
+
 def require_no_doubt(checks: Sequence[Check], report: Report) -> None:
     """A gate that passes under one reading of a file and fails under another has no verdict."""
     failed = [check for check in checks if check.verdict != "pass"]

@@ -8,32 +8,44 @@ from typing import Any
 from lipcheck.descriptions import upgraded
 from lipcheck.gate.definition import differences
 from lipcheck.gate.verdicts import judge_network
-from lipcheck.report import Check, Report, magnitude
+from lipcheck.report import Check, Report, RequirementCheck, magnitude
 
+_STALE = "The certificate is stale: the model, or the file itself, has changed since it was made."
 _ANEW = "Search again, and save the new proof with --certificate."
 
 
 def judge_claim(report: Report, upper: float, log10: float, made_for: Mapping[str, Any]) -> Report:
-    """A judged report with one more check, the first. `made_for` only explains, and decides nothing."""
-    claim = magnitude(upper, log10)
+    """A judged report with one more check, the first. `made_for` only explains, and decides nothing.
+
+    A proof of requirements may claim nothing of the network. Then they alone are judged, if there are any.
+    """
+    claim, checks = magnitude(upper, log10), list(report.checks or ())
+    is_stale = False
     if claim is not None and claim.is_finite():
-        check = judge_network("certificate", report, Decimal(claim), 0.0)
-    else:
-        check = Check(name="certificate", limit=upper, verdict="unproved", upper=report.network.upper)
+        checks.insert(0, judge_network("certificate", report, Decimal(claim), 0.0))
+        is_stale = checks[0].verdict != "pass"
+    elif not any(isinstance(each, RequirementCheck) for each in checks):
+        checks.insert(
+            0, Check(name="certificate", limit=upper, verdict="unproved", upper=report.network.upper)
+        )
     others = " and ".join(
         differences(upgraded(made_for, report.options), made_for.get("input_shapes"), report)
     )
-    if others:
-        why = f"The certificate was made for {others}. Give the same options, or make a new one."
-    elif check.verdict != "pass":
-        why = (
-            f"The certificate is stale: the model, or the file itself, has changed since it was made. {_ANEW}"
-        )
-    else:
-        why = f"The certificate proves its claim, which is above this limit. {_ANEW}"
-    checks = tuple(
-        replace(each, advice=why) if each.verdict != "pass" and each.layer is None else each
-        for each in (check, *(report.checks or ()))
+
+    def why(check: Check | RequirementCheck) -> str:
+        if others:
+            return f"The certificate was made for {others}. Give the same options, or make a new one."
+        if is_stale:
+            return f"{_STALE} {_ANEW}"
+        if isinstance(check, RequirementCheck):
+            return f"The certificate holds no proof of this for this model. {_ANEW}"
+        if claim is None or not claim.is_finite():
+            return "The certificate claims no bound for the network. Give the limits that it was made for."
+        return f"The certificate proves its claim, which is above this limit. {_ANEW}"
+
+    advised = tuple(
+        each if each.verdict == "pass" or getattr(each, "layer", None) else replace(each, advice=why(each))
+        for each in checks
     )
     notices = (f"The certificate was made for {others}.",) if others else ()
-    return replace(report, checks=checks, notices=(*report.notices, *notices))
+    return replace(report, checks=advised, notices=(*report.notices, *notices))

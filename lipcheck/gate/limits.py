@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from lipcheck.errors import SettingError, UsageError
+from lipcheck.gate.requirements import RangeLimit, read_paths, read_ranges, read_signs
 from lipcheck.report import Layer, prefixes
 
 DEFAULT_GROWTH = 0.05
@@ -28,6 +29,17 @@ class Limits:
     max_growth: float | None
     """None where there is no baseline."""
     tolerance: float
+    ranges: tuple[RangeLimit, ...] = ()
+    properties: tuple[str, ...] = ()
+
+    @property
+    def has_bounds(self) -> bool:
+        """Whether some limit is on a constant: the network's, a layer's or a submodule's."""
+        return bool(self.max_layer or self.max_module) or (self.max_bound, self.max_growth) != (None, None)
+
+    @property
+    def has_requirements(self) -> bool:
+        return bool(self.ranges or self.properties)
 
     @classmethod
     def of(
@@ -38,6 +50,11 @@ class Limits:
         max_module: Mapping[str, float] | None = None,
         max_growth: float | None = None,
         tolerance: float = 0.0,
+        slope_range: Any = None,
+        increasing: Any = None,
+        decreasing: Any = None,
+        output_range: Any = None,
+        property: Any = None,
         has_baseline: bool = False,
         required: bool = True,
     ) -> Limits:
@@ -51,22 +68,30 @@ class Limits:
             raise SettingError(
                 "--max-growth needs a baseline to grow from. Add --baseline REPORT.json.", "max_growth"
             )
-        if required and max_bound is None and not (max_layer or max_module or has_baseline):
-            raise UsageError(
-                "No limit was given, so there is nothing to check. Set --max-bound, --max-layer, "
-                "--max-module or --baseline, or write a config with `lipcheck init MODEL`."
-            )
         if has_baseline:
             max_growth = _number(DEFAULT_GROWTH if max_growth is None else max_growth, "max_growth")
         if (tolerance := _number(tolerance, "tolerance")) >= 1:
             raise UsageError(f"--tolerance is a fraction below 1, such as 1e-6, not {tolerance}.")
-        return cls(
+        limits = cls(
             None if max_bound is None else _number(max_bound, "max_bound"),
             {str(glob): _number(limit, "max_layer") for glob, limit in max_layer.items()},
             {str(glob): _number(limit, "max_module") for glob, limit in (max_module or {}).items()},
             max_growth,
             tolerance,
+            (
+                *read_ranges(slope_range, "slope_range"),
+                *read_signs(increasing, "increasing"),
+                *read_signs(decreasing, "decreasing"),
+                *read_ranges(output_range, "output_range"),
+            ),
+            read_paths(property),
         )
+        if required and not (limits.has_bounds or limits.has_requirements):
+            raise UsageError(
+                "No limit was given, so there is nothing to check. Set one, such as --max-bound, "
+                "--max-layer, --baseline or --slope-range, or write a config with `lipcheck init MODEL`."
+            )
+        return limits
 
     def on_layers(self, layers: Sequence[Layer]) -> Iterator[tuple[Layer, float]]:
         """Each linear layer that has a limit, with its strictest. A limit that covers nothing is an error."""

@@ -55,7 +55,7 @@ def network_limit(limits: Limits, baseline: Baseline | None) -> float | None:
 
 def could_settle(report: Report) -> bool:
     """Whether finer certificates for the layers, which are slow, may turn a failed gate into a pass."""
-    failed = [check for check in report.checks or () if check.verdict != "pass"]
+    failed = [check for check in report.bound_checks if check.verdict != "pass"]
     return bool(failed) and all(
         check.verdict == "unproved" and _is_in_reach(check, report) for check in failed
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,7 +18,7 @@ from lipcheck.errors import UsageError
 from lipcheck.files import File, staged
 from lipcheck.formats.aliases import aliases_of
 from lipcheck.formats.model import Model
-from lipcheck.graph import Graph
+from lipcheck.graph import Answer, Graph
 from lipcheck.measurement.problem import (
     assumptions_of,
     graph_of,
@@ -44,11 +44,18 @@ class Measurement:
     graph: Graph | None
     settings: Settings
 
-    def save_certificate(self, path: File | None) -> tuple[str, ...]:
-        """Returns notices."""
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        """Of an input in a witness. Several inputs lie end to end."""
+        return self.graph.inputs[0].shape if self.graph and len(self.graph.inputs) == 1 else (-1,)
+
+    def save_certificate(
+        self, path: File | None, answers: Mapping[str, Answer] | None = None
+    ) -> tuple[str, ...]:
+        """Returns notices. With `answers`, which prove a requirement, the network needs no bound."""
         if path is None:
             return ()
-        if self.report.network.status != "certified":
+        if self.report.network.status != "certified" and answers is None:
             return (f"There is no bound to prove, so {path} was not written.",)
         path = Path(path).expanduser()
         if self.findings.interrupted and _claim_in(path) <= self.findings.certificate.log10_upper:
@@ -59,7 +66,10 @@ class Measurement:
             "depends_on_limit": self.report.network.depends_on_limit,
         }
         if rank() == 0:
-            replace(self.findings.certificate, made_for=strict_json(made_for)).save(path)
+            own = self.findings.certificate
+            replace(own, answers={**own.answers, **(answers or {})}, made_for=strict_json(made_for)).save(
+                path
+            )
         return ()
 
     def save_witness(self, path: File) -> None:
@@ -67,7 +77,7 @@ class Measurement:
         witness, graph = self.findings.witness, self.graph
         if graph is None or witness is None:
             raise UsageError("No slope was observed, so there is no pair to save. Leave out --witness.")
-        shape = graph.inputs[0].shape if len(graph.inputs) == 1 else (-1,)
+        shape = self.sample_shape
         first, second = in_model_units(torch.stack([witness.first, witness.second]), graph, self.settings)
         path = Path(path).expanduser()
         if rank() == 0 and not (self.findings.interrupted and _slope_in(path) >= witness.slope):

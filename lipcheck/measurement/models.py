@@ -11,6 +11,7 @@ from lipcheck.formats import load_model
 from lipcheck.formats.implicit import VERSION_KEY
 from lipcheck.formats.model import Model
 from lipcheck.graph.digest import digest_of
+from lipcheck.measurement.problem import known_graph, names_of
 from lipcheck.options.request import read_shapes
 from lipcheck.options.samples import read_stored
 from lipcheck.options.settings import Settings
@@ -22,6 +23,8 @@ ModelLike = str | os.PathLike[str] | nn.Module | Model
 
 def open_model(module_or_path: ModelLike, settings: Settings) -> Model:
     model = load_model(module_or_path, settings.request)
+    if model.graph and (settings.input_names or settings.output_names):
+        names_of(known_graph(model, settings), settings)
     if rank_count() > 1:  # The same files are not enough where a model's code imports others.
         require_alike({"model that they have built": digest_of(model.graph)})
     return model

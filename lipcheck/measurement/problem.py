@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lipcheck.errors import SettingError
 from lipcheck.formats.model import Model
+from lipcheck.gate.names import Names
 from lipcheck.graph import Box, Graph, Value
 from lipcheck.graph.box import exact
 from lipcheck.measurement.sizes import at_other_sizes
@@ -114,14 +115,30 @@ def input_units(graph: Graph, settings: Settings) -> Tensor:
     return torch.cat([scales.get(value, exact(1.0)).expand(value.shape).flatten() for value in graph.inputs])
 
 
+def input_scales(graph: Graph, settings: Settings) -> Tensor:
+    """What a slope's dx is divided by. A scale that all entries share is here, and not in `input_units`."""
+    return _input_scales(graph, settings)[0] * input_units(graph, settings)
+
+
 def output_units(graph: Graph, settings: Settings) -> Tensor:
     pairs = zip(_output_scales(graph, settings), graph.outputs, strict=True)
     return torch.cat([scale.expand(value.shape).flatten() for scale, value in pairs])
 
 
+def model_box(graph: Graph, settings: Settings) -> Box:
+    """Around the region, in the model's own units."""
+    return Problem(graph, _region(graph, settings)).box
+
+
+def names_of(graph: Graph, settings: Settings) -> tuple[Names, Names]:
+    """Of the inputs and the outputs. Raises unless each entry has one."""
+    inputs, outputs = (sum(value.size for value in values) for values in (graph.inputs, graph.outputs))
+    return Names("input", inputs, settings.input_names), Names("output", outputs, settings.output_names)
+
+
 def in_model_units(points: Tensor, graph: Graph, settings: Settings) -> Tensor:
     """Points of the problem as inputs of the model. Rounding may not take them out of the range."""
-    box = Problem(graph, _region(graph, settings)).box
+    box = model_box(graph, settings)
     return (points * input_units(graph, settings)).clamp(box.lo, box.hi)
 
 

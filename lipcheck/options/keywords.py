@@ -33,6 +33,8 @@ class BasicOptions(TypedDict, total=False):
     padding: str | None
     units: str | None
     until: str | None
+    input_names: str | Sequence[str] | None
+    output_names: str | Sequence[str] | None
     input_range: Any
     norm: float | str
     tight: bool

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from zipfile import is_zipfile
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from lipcheck.config.values import names_a_file
+from lipcheck.config.values import as_interval, is_a_path
 from lipcheck.errors import SettingError, UsageError
-from lipcheck.graph import Box, Graph, Value
+from lipcheck.gate.names import Names
+from lipcheck.graph import Box, Graph, Shape, Value
 from lipcheck.options.arrays import as_numbers, broadcasts, one_for_each, read_npz, shapes_of, split_numbers
 
 if TYPE_CHECKING:
@@ -33,8 +36,10 @@ class PropertyBox(Box):
     """The property's own region, where that is less than the box."""
 
 
-def read_range(given: Any) -> Box:
-    is_file = isinstance(given, os.PathLike) or (isinstance(given, str) and _is_a_path(given))
+def read_range(given: Any, names: Sequence[str] | None = None) -> Box:
+    if isinstance(given, Mapping):
+        given = _by_name(given, names)
+    is_file = isinstance(given, os.PathLike) or (isinstance(given, str) and is_a_path(given))
     if is_file and not (str(given).lower().endswith(".npz") or is_zipfile(given)):
         from lipcheck.formats.vnnlib import read_vnnlib
 
@@ -52,8 +57,33 @@ def read_range(given: Any) -> Box:
             f"The input range's ends have the shapes {tuple(lo.shape)} and {tuple(hi.shape)}. Use one shape.",
             "input_range",
         )
-    _checked(Box(lo, hi))
+    _checked(Box(lo, hi), names)
     return Box.of(lo, hi)
+
+
+def _by_name(given: Mapping[Any, Any], listed: Sequence[str] | None) -> list[tuple[float, ...]]:
+    """The two ends. An input's own name wins over a glob, and an input that has neither is free."""
+    if not listed or not given:
+        raise SettingError(
+            "A range by name needs --input-names, and an entry such as speed=0,30.", "input_range"
+        )
+    names, ends = Names("input", len(listed), listed), dict[int, tuple[float, float]]()
+    given = {str(key): pair for key, pair in given.items()}
+    for key, pair in given.items():
+        try:
+            interval = as_interval(pair)
+        except ValueError as error:
+            raise SettingError(f"--input-range `{key}` {error}.", "input_range", key) from error
+        for place in names.matching(key, "input_range", key):
+            if (names[place] == key or names[place] not in given) and ends.setdefault(
+                place, interval
+            ) != interval:
+                raise SettingError(
+                    f"Two globs give `{names[place]}` different ranges. Give it one by its own name.",
+                    "input_range",
+                    key,
+                )
+    return list(zip(*(ends.get(place, (-np.inf, np.inf)) for place in range(names.count)), strict=True))
 
 
 def _split_ends(text: str) -> Any:
@@ -63,13 +93,10 @@ def _split_ends(text: str) -> Any:
     return split_numbers(text)
 
 
-def _is_a_path(text: str) -> bool:
-    return names_a_file(text) or os.path.isfile(text)  # noqa: PTH113 - never raises
-
-
-def _checked(box: Box) -> Box:
+def _checked(box: Box, names: Sequence[str] | None = None) -> Box:
     if (reversed_ends := box.lo > box.hi).any():
-        entry = f" at entry {int(reversed_ends.flatten().nonzero()[0])}" * (reversed_ends.numel() > 1)
+        place, count = int(reversed_ends.flatten().nonzero()[0]), reversed_ends.numel()
+        entry = f" at entry {names[place] if names and len(names) == count else place}" * (count > 1)
         raise SettingError(
             f"The input range is reversed{entry}, and so empty: LO must be below HI.", "input_range"
         )
@@ -92,6 +119,16 @@ def input_boxes(box: Box | None, graph: Graph) -> dict[Value, Box]:
         )
     los, his = (one_for_each(end, graph.inputs, "The input range") for end in (box.lo, box.hi))
     return dict(zip(graph.inputs, map(Box, los, his), strict=True))
+
+
+def held_entries(box: Box | None, shapes: Mapping[str, Shape]) -> set[int]:
+    """The entries of inputs of these shapes that the range keeps at one value."""
+    if box is None:
+        return set()
+    inputs = [Value(name, shape) for name, shape in shapes.items()]
+    parts = zip(one_for_each(box.lo == box.hi, inputs, "The input range"), inputs, strict=True)
+    held = torch.cat([part.expand(value.shape).flatten() for part, value in parts])
+    return set(held.nonzero().flatten().tolist())
 
 
 def read_centre(given: Any) -> Tensor:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 
+from lipcheck.config.values import as_number
 from lipcheck.errors import SettingError
 from lipcheck.options.arrays import as_numbers, read_npz, split_numbers
 
 _LEAST, _MOST = 1e-100, 1e100
 """The quotient of two scales can then neither overflow nor underflow."""
-_FORMS = "Give one number, one for each entry as in 1,0.01, or an .npz file with one array."
+_FORMS = "Give one number, one for each entry as in 1,1/255, or an .npz file with one array."
 
 
 def read_scale(given: Any, name: str) -> Tensor | None:
@@ -22,9 +24,20 @@ def read_scale(given: Any, name: str) -> Tensor | None:
     flag = f"--{name.replace('_', '-')}"
     if isinstance(given, os.PathLike) or (isinstance(given, str) and given.lower().endswith(".npz")):
         given = read_npz(given, [name], any_name=True)[name]
-    scale = as_numbers(split_numbers(given) if isinstance(given, str) else given, flag, _FORMS)
+    scale = as_numbers(
+        _with_fractions(split_numbers(given) if isinstance(given, str) else given), flag, _FORMS
+    )
     if not scale.numel():
         raise SettingError(f"{flag} is empty. {_FORMS}", name)
     if len(wrong := scale[(scale < _LEAST) | (scale > _MOST)]):
         raise SettingError(f"{flag} must be positive, from {_LEAST:g} to {_MOST:g}, not {wrong[0]:g}.", name)
     return None if scale.numel() == 1 and scale == 1 else scale
+
+
+def _with_fractions(given: Any) -> Any:
+    """Text that is no number stays, for the error to quote."""
+    if isinstance(given, list | tuple):
+        return [_with_fractions(part) for part in given]
+    with suppress(ValueError):
+        return as_number(given) if isinstance(given, str) else given
+    return given

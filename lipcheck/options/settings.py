@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lipcheck.errors import SettingError, UsageError
 from lipcheck.formats.model import READING, Request
+from lipcheck.gate.names import read_names
 from lipcheck.graph import Box
 from lipcheck.options.descriptions import describe, describe_range, describe_sample
 from lipcheck.options.ranges import read_centre, read_range
@@ -29,6 +30,8 @@ class Settings:
 
     request: Request
     until: str | None
+    input_names: tuple[str, ...] | None
+    output_names: tuple[str, ...] | None
     input_range: Box | None
     around: Tensor | None
     within: float | None
@@ -59,6 +62,8 @@ class Settings:
         units: str | None = None,
         module: str | None = None,
         until: str | None = None,
+        input_names: str | Sequence[str] | None = None,
+        output_names: str | Sequence[str] | None = None,
         input_range: Any = None,
         around: Any = None,
         within: float | None = None,
@@ -76,7 +81,8 @@ class Settings:
     ) -> Settings:
         if not isinstance(seed, int) or not 0 <= seed < 2**63:
             raise UsageError(f"The seed must be a whole number from 0 to 2^63 - 1, not {seed!r}.")
-        box = None if input_range is None else read_range(input_range)
+        names = read_names(input_names, "input")
+        box = None if input_range is None else read_range(input_range, names)
         centre, radius = None if around is None else read_centre(around), positive(within, "within")
         near = Box.of(centre - radius, centre + radius) if centre is not None and radius else box
         request = Request(
@@ -96,6 +102,8 @@ class Settings:
         return Settings(
             request=request,
             until=until,
+            input_names=names,
+            output_names=read_names(output_names, "output"),
             input_range=box,
             around=centre,
             within=radius,
@@ -120,10 +128,11 @@ class Settings:
             )
         if self.request.input_shapes and self.request.example_inputs is not None:
             raise UsageError("`example_inputs` tells the shapes, so leave out `input_shape`.")
-        for name in ("around", "gap", "gains") if self.any_size else ():
+        for name in ("around", "gap", "gains", "input_names", "output_names") if self.any_size else ():
             if name in self.given:
                 raise SettingError(
-                    f"--{name} is about inputs of one size, so it cannot go with --any-size. Leave one out.",
+                    f"--{name.replace('_', '-')} is about inputs of one size, so it cannot go with "
+                    "--any-size. Leave one out.",
                     name,
                 )
 
@@ -156,6 +165,8 @@ class Settings:
             "norm": self.norm.name,
             "input_range": self.input_range and describe_range(self.input_range),
             "until": self.until,
+            "input_names": self.input_names and list(self.input_names),
+            "output_names": self.output_names and list(self.output_names),
             "arch": request.arch,
             **{name: getattr(request, name) for name in READING},
             "table": request.table and list(request.table),

@@ -1,35 +1,66 @@
 """A gate's verdicts, and what changed since its baseline."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from lipcheck.render.document import Block, Case, Paragraph, Table, Tone
 from lipcheck.render.figures import DIGITS, down, nearest, up
-from lipcheck.report import Check, Report, Verdict, magnitude
+from lipcheck.render.requirements import counterexample_text, range_figures
+from lipcheck.report import Check, Report, RequirementCheck, Verdict, magnitude
 from lipcheck.rounding import ratio
 
-_PASSES_SHOWN = 8
+AnyCheck = Check | RequirementCheck
+
+_PASSES_SHOWN, _REQUIREMENTS_SHOWN, _COUNTEREXAMPLES_SHOWN = 8, 200, 10
 _CHANGES_SHOWN = 15
 _TONES: dict[Verdict, Tone] = {"pass": "good", "violated": "bad", "unproved": "warning"}
 
 
-def check_blocks(checks: Sequence[Check]) -> list[Block]:
+def check_blocks(checks: Sequence[AnyCheck]) -> list[Block]:
     failed = [check for check in checks if check.verdict != "pass"]
-    passed = [check for check in checks if check.verdict == "pass" and (check.layer or check.module)]
-    hidden = {id(check) for check in sorted(passed, key=_use, reverse=True)[_PASSES_SHOWN:]}
-    shown = [check for check in checks if id(check) not in hidden]
-    rows = [
-        (check.name, Paragraph(check.verdict, _TONES[check.verdict]), *_figures(check)) for check in shown
+    blocks = [
+        *_bound_table([check for check in checks if isinstance(check, Check)]),
+        *_requirement_table([check for check in checks if isinstance(check, RequirementCheck)]),
+        _outcome(checks),
     ]
-    blocks: list[Block] = [
-        Table("Limits", ("Check", "Verdict", "Limit", "Lower", "Upper"), rows, text_columns=2)
-    ]
-    if hidden:
-        blocks.append(Paragraph(f"Not shown: {len(hidden)} more layers that pass with more room.", "faint"))
-    blocks.append(_outcome(checks))
     if tolerance := max(check.tolerance for check in checks):
         blocks.append(Paragraph(f"Each limit was widened by a relative tolerance of {nearest(tolerance)}."))
-    return blocks + _advice(failed)
+    return [*blocks, *_counterexamples(failed), *_advice(failed)]
+
+
+def _bound_table(checks: Sequence[Check]) -> Iterator[Block]:
+    passed = [check for check in checks if check.verdict == "pass" and (check.layer or check.module)]
+    hidden = {id(check) for check in sorted(passed, key=_use, reverse=True)[_PASSES_SHOWN:]}
+    if rows := [(*_judged(check), *_figures(check)) for check in checks if id(check) not in hidden]:
+        yield Table("Limits", ("Check", "Verdict", "Limit", "Lower", "Upper"), rows, text_columns=2)
+    if hidden:
+        yield Paragraph(f"Not shown: {len(hidden)} more layers that pass with more room.", "faint")
+
+
+def _requirement_table(checks: Sequence[RequirementCheck]) -> Iterator[Block]:
+    hidden = {
+        id(check) for check in [each for each in checks if each.verdict == "pass"][_REQUIREMENTS_SHOWN:]
+    }
+    if rows := [(*_judged(check), *range_figures(check)) for check in checks if id(check) not in hidden]:
+        yield Table("Requirements", ("Check", "Verdict", "Limit", "Proved"), rows, text_columns=2)
+    if hidden:
+        yield Paragraph(f"Not shown: {len(hidden)} more that pass. JSON and JUnit reports have all.", "faint")
+
+
+def _judged(check: AnyCheck) -> tuple[str, Paragraph]:
+    return check.name, Paragraph(check.verdict, _TONES[check.verdict])
+
+
+def _counterexamples(failed: Sequence[AnyCheck]) -> Iterator[Block]:
+    shown = [check for check in failed if check.counterexample]
+    yield from (Paragraph(f"{check.name}: {_evidence(check)}") for check in shown[:_COUNTEREXAMPLES_SHOWN])
+    if rest := shown[_COUNTEREXAMPLES_SHOWN:]:
+        yield Paragraph(f"Not shown: {len(rest)} more inputs. JSON and JUnit reports have all.", "faint")
+
+
+def _evidence(check: AnyCheck) -> str:
+    limit = [check.limit] if isinstance(check, Check) else check.limit or ()
+    return counterexample_text(check.counterexample, limit) if check.counterexample else ""
 
 
 def _use(check: Check) -> float:
@@ -56,7 +87,7 @@ def _figures(check: Check) -> tuple[str, str, str]:
     )
 
 
-def _outcome(checks: Sequence[Check]) -> Paragraph:
+def _outcome(checks: Sequence[AnyCheck]) -> Paragraph:
     counts = Counter(check.verdict for check in checks)
     if counts["pass"] == len(checks):
         limits = "the limit is" if len(checks) == 1 else f"all {len(checks)} limits are"
@@ -65,7 +96,7 @@ def _outcome(checks: Sequence[Check]) -> Paragraph:
     return Paragraph(f"FAILED: {listed}.", "bad")
 
 
-def _advice(failed: Sequence[Check]) -> list[Block]:
+def _advice(failed: Sequence[AnyCheck]) -> list[Block]:
     names: dict[str, list[str]] = {}
     for check in failed:
         names.setdefault(check.advice or "", []).append(check.name)
@@ -75,12 +106,15 @@ def _advice(failed: Sequence[Check]) -> list[Block]:
     ]
 
 
-def check_cases(checks: Sequence[Check]) -> list[Case]:
+def check_cases(checks: Sequence[AnyCheck]) -> list[Case]:
     cases = []
     for check in checks:
-        limit, lower, upper = _figures(check)
-        detail = f"{check.verdict}: limit {limit}, lower {lower}, upper {upper}. {check.advice or ''}"
-        cases.append(Case(check.name, detail.strip(), None if check.verdict == "pass" else check.verdict))
+        if isinstance(check, Check):
+            figures = ": limit {}, lower {}, upper {}".format(*_figures(check))
+        else:
+            figures = ": limit {}, proved {}".format(*range_figures(check)) if check.limit else ""
+        detail = " ".join(filter(None, [f"{check.verdict}{figures}.", _evidence(check), check.advice]))
+        cases.append(Case(check.name, detail, None if check.verdict == "pass" else check.verdict))
     return cases
 
 

@@ -39,7 +39,7 @@ class Bar:
 
 @dataclass(frozen=True)
 class Heat:
-    """A table cell of a heat map, whose `level` runs from 0 to 1. Formats without colour show the text."""
+    """A table cell of a heat map, whose `level` runs from -1 to 1. Formats without colour show the text."""
 
     level: float
     text: str

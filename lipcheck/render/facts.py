@@ -46,5 +46,6 @@ def scope_of(options: Mapping[str, Any]) -> str:
 def _spell(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return "yes" if value else ""
-    text = str(value)
+    are_names = isinstance(value, list) and all(isinstance(part, str) for part in value)
+    text = ", ".join(value) if are_names else str(value)
     return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}..."

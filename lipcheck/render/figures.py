@@ -1,6 +1,8 @@
 """Numbers as text. Rounding never makes a bound look better than it is."""
 
+from collections.abc import Mapping
 from decimal import MAX_EMAX, MIN_EMIN, ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context, Decimal
+from typing import Any
 
 from lipcheck.report import Network, magnitude
 
@@ -25,7 +27,8 @@ def _spell(number: Decimal | None, rounding: str, digits: int, *, trim: bool = F
     if number is None:
         return "-"
     if number.is_infinite():
-        return "inf"
+        return "inf" if number > 0 else "-inf"
+    number = number or abs(number)  # No -0.
     context = Context(prec=digits, rounding=rounding, Emax=MAX_EMAX, Emin=MIN_EMIN)
     rounded = context.normalize(number) if trim or not number else context.plus(number)
     return f"{rounded:f}" if -4 <= rounded.adjusted() < max(digits, 6) else f"{rounded:e}".replace("+", "")
@@ -33,3 +36,14 @@ def _spell(number: Decimal | None, rounding: str, digits: int, *, trim: bool = F
 
 def network_bound(network: Network) -> str:
     return up(network.upper, network.log10_upper) if network.status == "certified" else network.status
+
+
+def entry_label(name: str, letter: str) -> str:
+    """A bare number would read as a figure."""
+    return f"{letter}[{name}]" if name.isdigit() else name
+
+
+def label_of(options: Mapping[str, Any], side: str, place: int) -> str:
+    """Of an entry of the `input` or the `output`, by a report's options."""
+    names = options.get(f"{side}_names")
+    return entry_label(names[place] if names else str(place), "x" if side == "input" else "y")

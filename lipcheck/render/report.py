@@ -20,7 +20,7 @@ def report_document(report: Report, command: str | None = None) -> ReportPage:
     verdict += [Paragraph(f"Assumed: {assumption}", "faint") for assumption in report.assumptions]
     details = [interval_chart(report.layers), depth_chart(report), *layer_table(report.layers)]
     details += _range_table(report)
-    details += gain_blocks(report.gains)
+    details += gain_blocks(report)
     if report.checks is None:
         summary, cases = verdict, _bound_cases(report)
     else:
@@ -36,13 +36,16 @@ def report_document(report: Report, command: str | None = None) -> ReportPage:
         summary=summary,
         facts=facts_of(report.model, report.input_shapes, report.options),
         notices=report.notices,
-        cases=[*cases, *gain_cases(report.gains)],
+        cases=[*cases, *gain_cases(report)],
     )
 
 
 def _range_table(report: Report) -> list[Block]:
     entries = listed_entries(report.options.get("input_range"))
-    rows = [(str(place), f"{lo:.12g}", f"{hi:.12g}") for place, (lo, hi) in enumerate(entries)]
+    names = report.options.get("input_names") or ()
+    # A range may be given by channel, and then its entries are not the model's.
+    labels = names if len(names) == len(entries) else map(str, range(len(entries)))
+    rows = [(name, f"{lo:.12g}", f"{hi:.12g}") for name, (lo, hi) in zip(labels, entries, strict=True)]
     return [Table("Input range", ("Entry", "From", "To"), rows)] if rows else []
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, combinations, count
@@ -21,6 +21,8 @@ _LABELS = {"normalize": "normalized", "finetune": "finetuned", "implicit": "impl
 _REPORT = re.compile(rb'\A\{\s+"schema": \d|lipcheck (estimate|check|verify|certify): ')
 _LOST, _THIS_RUN = "and would be overwritten. Choose another name", "this run"
 _WITNESSES = {"estimate": {"x1.npy", "x2.npy", "slope.npy"}, "certify": {"x.npy", "index.npy"}}
+WITNESS_OF_CHECK = b"lipcheck check: witness"
+"""The archive's comment. By its arrays alone, such a file could be a user's data."""
 _RESULTS = {"report_file": "report", "baseline": "report", "certificate": "certificate", "witness": "witness"}
 """The kind of file that each of these options writes."""
 
@@ -87,7 +89,7 @@ class Footprint:
     @property
     def members(self) -> list[Path]:
         """The model's own files. Reports and proofs that an earlier run left in its folder are none."""
-        return [file for file in self.held if file == self.model or _kind_of(file) not in _RESULTS.values()]
+        return [file for file in self.held if file == self.model or kind_of(file) not in _RESULTS.values()]
 
     @cached_property
     def held(self) -> list[Path]:
@@ -106,7 +108,7 @@ class Footprint:
             f"{name} {key}".strip(): part
             for name, value in self.options.items()
             if name not in self._written_options
-            for key, part in (value.items() if isinstance(value, Mapping) else [("", value)])
+            for key, part in _parts_of(name, value)
         }
 
     @cached_property
@@ -126,6 +128,12 @@ class Footprint:
         folders = [Path(), *([self.model.parent] if self.model else [])]
         paths = (folder / path for folder in folders for name in names if (path := _as_path(name)))
         yield from filter(os.path.isfile, paths)
+
+
+def _parts_of(name: str, value: Any) -> Iterable[tuple[Any, Any]]:
+    if name == "property" and isinstance(value, list | tuple | set):
+        return zip(chain([""], count(2)), value, strict=False)
+    return value.items() if isinstance(value, Mapping) else [("", value)]
 
 
 def require_no_clash(runs: Sequence[Footprint], entries: Sequence[Footprint] = ()) -> None:
@@ -184,7 +192,7 @@ def _require_spared(reader: Footprint, path: Path, name: str, owner: str) -> Non
                 option == "baseline" != name and is_own
             )
             raise UsageError(f"{path} holds the {option.replace('_', ' ')} of {owner}, {_LOST}.{renew}")
-    if any(_covers(path, file) for file in reader.held) and _kind_of(path) != _RESULTS.get(name, ""):
+    if any(_covers(path, file) for file in reader.held) and kind_of(path) != _RESULTS.get(name, ""):
         raise UsageError(f"{path} belongs to the model {reader.model}, {_LOST}.")
 
 
@@ -192,7 +200,7 @@ def _require_same_kind(path: Path, name: str, command: str) -> None:
     """A result replaces one of its own kind, or plain text. Nothing replaces code, which may be imported."""
     if path.resolve().suffix.lower() == ".py":
         raise UsageError(f"{path} is Python code, so it is not replaced. Choose another name.")
-    if name in _RESULTS and _kind_of(path, command) not in ("text", _RESULTS[name]):
+    if name in _RESULTS and kind_of(path, command) not in ("text", _RESULTS[name]):
         raise UsageError(f"{path} holds something else than an earlier {_RESULTS[name]}, {_LOST}.")
 
 
@@ -212,7 +220,7 @@ def _as_path(value: Any) -> Path | None:
     return Path(os.path.expanduser(value)) if is_path else None  # noqa: PTH111 - never raises
 
 
-def _kind_of(file: Path, command: str | None = None) -> str | None:
+def kind_of(file: Path, command: str | None = None) -> str | None:
     """One of the results, or text. With a command, only its own form of witness counts as one."""
     try:
         with file.open("rb") as handle:
@@ -220,8 +228,9 @@ def _kind_of(file: Path, command: str | None = None) -> str | None:
         if b"\0" not in head:
             return "report" if _REPORT.search(head) else "text"
         with zipfile.ZipFile(file) as archive:
-            names = set(archive.namelist())
+            names, comment = set(archive.namelist()), archive.comment
     except (OSError, zipfile.BadZipFile):
         return None
     is_witness = any(names == arrays and command in (None, each) for each, arrays in _WITNESSES.items())
+    is_witness |= comment == WITNESS_OF_CHECK and command in (None, "check")
     return "certificate" if "made_for.npy" in names else "witness" if is_witness else None
