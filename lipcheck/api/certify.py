@@ -49,9 +49,10 @@ def certify(
         witness: An .npz to write, with an input `x` for each correct sample that was flipped within the
             radius, and `index`, its row in the data.
         input_range: If given, the samples must lie in the box, and proofs and attacks stay inside it.
+        input_scale: Radii and distances are those of dx / input_scale. It is one number, or one for each
+            channel or entry. The data, the range and the witness stay in the model's own units.
         tight: Tune the bounds, and split neurons for the samples that are still undecided.
-        timeout: End the searches after this many seconds. Samples that they did not reach keep the radius
-            that the global bound gives.
+        timeout: End the searches after this many seconds. Every sample keeps a true radius.
 
     The other arguments are those of `estimate`. Without `input_shape`, x tells it.
 

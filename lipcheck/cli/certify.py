@@ -16,6 +16,12 @@ from lipcheck.render.certify import certification_document
     radius=fraction("R", "The size of perturbation at which to report certified accuracy, such as 8/255."),
     **LOADING,
     **ANALYSIS,
+    input_scale=option(
+        str,
+        "A,B,...",
+        "What one unit of a radius is in the model's input: one number, or one for each channel or entry.",
+        under=Section.function,
+    ),
     timeout=option(
         float,
         "S",

@@ -16,7 +16,7 @@ from lipcheck.gate.decisions import Judge
 from lipcheck.gate.requirements import EntryLimit, on_entries
 from lipcheck.graph import Answer, Box
 from lipcheck.measurement.problem import known_graph, names_of, needs_graph, problem_of
-from lipcheck.measurement.requirements import decide_requirements, require_fitting
+from lipcheck.measurement.requirements import decide_requirements, require_few_slopes, require_fitting
 from lipcheck.options.ranges import held_entries
 from lipcheck.options.settings import Settings
 from lipcheck.proof.certificate import Certificate
@@ -59,6 +59,8 @@ class Demands:
             )
         problem_of(model, settings)
         graph = known_graph(model, settings)
+        if any(each.option != "output_range" for each in limits.ranges):
+            require_few_slopes(graph)
         held = held_entries(settings.input_range, {value.name: value.shape for value in graph.inputs})
         entries = on_entries(limits.ranges, *names_of(graph, settings), held, limits.tolerance)
         properties = {path: read_property(Path(path).expanduser()) for path in limits.properties}

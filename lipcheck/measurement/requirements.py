@@ -15,9 +15,10 @@ from lipcheck import deadline, interrupts
 from lipcheck.errors import SettingError
 from lipcheck.formats.model import Model
 from lipcheck.formats.native import native_run
-from lipcheck.graph import Answer, Box, Choices, NoBound, split_inputs
+from lipcheck.graph import Answer, Box, Choices, Graph, NoBound, split_inputs
 from lipcheck.measurement.problem import (
     graph_of,
+    input_scales,
     input_units,
     known_graph,
     needs_graph,
@@ -56,6 +57,16 @@ class Decided:
     answers: Mapping[str, Answer]
     """Their part of the certificate."""
     interrupted: bool
+
+
+def require_few_slopes(graph: Graph) -> None:
+    entries = math.prod(sum(value.size for value in end) for end in (graph.inputs, graph.outputs))
+    if entries > MOST_SLOPES:
+        raise SettingError(
+            f"Limits on slopes need at most {MOST_SLOPES:,} inputs times outputs, and the model has "
+            f"{entries:,}. Hold inputs with --fix, or choose outputs with --until.",
+            "slope_range",
+        )
 
 
 def require_fitting(model: Model, settings: Settings, prop: Property) -> None:
@@ -197,15 +208,9 @@ class _Run:
     def slopes(self, requirements: Sequence[Requirement]) -> list[Decision]:
         problem, original = problem_of(self.model, self.settings), self.original(self.plain, self.function)
         inputs = len(problem.box.lo)
-        if (entries := inputs * self.width) > MOST_SLOPES:
-            raise SettingError(
-                f"Limits on slopes need at most {MOST_SLOPES:,} inputs times outputs, and the model has "
-                f"{entries:,}. Hold inputs with --fix, or choose outputs with --until.",
-                "slope_range",
-            )
+        entries = inputs * self.width
         steps, sizes = input_units(self.graph, self.settings), output_units(self.graph, self.settings)
-        scale = self.settings.input_scale
-        common = scale.min().item() if scale is not None and (scale == scale.min()).all() else 1.0
+        common = input_scales(self.graph, self.settings)[0]
 
         def confirm(place: int, limit: float, x: Tensor) -> Violation | None:
             (output, axis), sign = divmod(place % entries, inputs), 1 if place >= entries else -1
@@ -237,7 +242,6 @@ class _Run:
         return _decisions(bounds, requirements, places, limits)
 
     def of_property(self, prop: Property) -> Decision:
-        require_fitting(self.model, self.settings, prop)
         graph, cases = (
             self.graph,
             Cases(prop.lo, prop.hi, prop.index, prop.weights, prop.constants, prop.is_strict),

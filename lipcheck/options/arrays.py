@@ -85,10 +85,13 @@ def broadcasts(tensor: Tensor, shape: Shape) -> bool:
 
 
 def one_for_each(tensor: Tensor, values: Sequence[Value], what: str) -> list[Tensor]:
-    """The tensor either broadcasts to every value, or lists all their entries one after another."""
+    """The tensor broadcasts to every value, lists all their entries, or else lists the channels of one."""
     if all(broadcasts(tensor, value.shape) for value in values):
         return [tensor] * len(values)
     sizes = [value.size for value in values]
+    first = values[0].shape
+    if len(values) == 1 and len(first) > 2 and tensor.shape == first[1:2] and tensor.numel() != sizes[0]:
+        return [tensor.view(-1, *[1] * (len(first) - 2))]
     if tensor.numel() != sum(sizes) or sum(length > 1 for length in tensor.shape) > 1:
         raise UsageError(
             f"{what} has the shape {tuple(tensor.shape)}, and must fit {shapes_of(values)}. Give a flat "

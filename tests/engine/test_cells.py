@@ -13,6 +13,7 @@ from lipcheck.graph import run_flat
 from lipcheck.graph.choices import NO_CHOICES
 from lipcheck.proof.paths import L1, L2, LINF
 from lipcheck.proof.questions.cuts import is_refuted, narrowed
+from lipcheck.proof.questions.entries import JacobianEntries
 from lipcheck.proof.questions.jacobian import JacobianSize
 from lipcheck.proof.ranges import value_ranges
 from lipcheck.search.questions.lipsdp import tuned_bounds
@@ -85,10 +86,16 @@ def test_bounds_hold_inside_each_cell(middle, symbols, monkeypatch):
     lo, hi = narrowed(space, found)
     assert not found.is_empty.any() and not is_refuted(space, found, torch.randn_like(lo)).any()
     assert (lo <= variables.amin(1) + 1e-12).all() and (variables.amax(1) - 1e-12 <= hi).all()
-    for norm in (L2, L1, LINF, None):
-        sizes = torch.linalg.matrix_norm(sampled, norm.order)[..., None] if norm else sampled.abs().flatten(2)
+    for norm in (L2, L1, LINF):
+        sizes = torch.linalg.matrix_norm(sampled, norm.order)[..., None]
         ratios = sizes.amax(1) / question(norm).measure(space.slopes(lo, hi), CELLS)[0]
         assert 0.95 < ratios.max() <= 1
+    for by_rows, lines in ((True, sampled), (False, sampled.mT)):
+        entries = JacobianEntries(*question.args, "cpu", by_rows, tuple(range(lines.shape[2])))
+        room = entries.measure(space.slopes(lo, hi), CELLS)[0] - torch.stack([-lines, lines], 2).flatten(
+            2
+        ).amax(1)
+        assert -1e-15 <= room.min() < 1e-3
 
 
 @pytest.mark.parametrize(("middle", "outputs"), [("skip", 4), ("skip", 2), ("gelu", 2), ("convolution", 4)])

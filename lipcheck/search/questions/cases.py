@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -40,6 +41,8 @@ def case_tree(
     except NoBound as obstacle:
         aims.obstacle = obstacle.reason
         return {}
+    # No tree gets below what the hull of a property's inputs holds.
+    search = DeepestPoints(replace(asked.problem, subset=None), proposer.effort.seed + 1)
     goal = _CasesGoal(question, asked, chosen, aims, search, proposer, for_figures)
     with deadline.share(budget.CASE_SEARCH_SHARE):
         frontier = branch(goal)
@@ -97,7 +100,7 @@ class _CasesGoal(Goal):
         points = cases.lo.expand(len(rows), -1).index_copy(1, self.question.space.free, free[rows])
         best = Trials(depths[rows, None], points)
         is_record = depths[rows] > self.aims.seen[self.chosen[numbers]]
-        if self.search.domain.ball or self.search.domain.anchors:
+        if self.search.domain.ball:
             points = self.search.domain.project(points)
             best = Trials(self.search.depths(cases, points), points)
         if is_record.any() or self.rounds % budget.ROUNDS_TO_A_CLIMB == 0:

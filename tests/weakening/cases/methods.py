@@ -13,6 +13,7 @@ from lipcheck.proof.ellipsoid.tail import Tail, tail_bound
 from lipcheck.proof.paths import L1, L2, LINF, along_paths
 from lipcheck.proof.questions.absolute import absolute_jacobian
 from lipcheck.proof.questions.bounds import Splits, tree_bound
+from lipcheck.proof.questions.gains import SlopeSplits
 from lipcheck.proof.ranges import value_ranges
 from lipcheck.proof.replay import gains_in, replay
 from tests.graphs import const, graph_of
@@ -66,9 +67,9 @@ def positive_weights(ask):
 
 def each_slope(ask):
     graph = graph_of(lambda b, x: chain(b, x, POSITIVE, RELU, POSITIVE), (2,))
-    for choices in (ask(), ask({Splits: {"omitted": torch.tensor(1)}})):
+    for choices in (ask(), ask({SlopeSplits: {"omitted": torch.tensor(1)}})):
         table = replay(problem_of(graph), choices, entry_gains=True).entry_gains
-        yield above(proved(table), rational(POSITIVE) @ rational(POSITIVE))
+        yield above(proved(table)[1], rational(POSITIVE) @ rational(POSITIVE))
 
 
 def what_branching_is_told(_):
