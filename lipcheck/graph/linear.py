@@ -236,15 +236,16 @@ class IndexMap(LinearOperator):
 
 @dataclass(frozen=True, eq=False)
 class Butterfly(LinearOperator):
-    """Of the halves a and b of a vector, `factor` times a + b and then a + sign b."""
+    """From (a, b, rest), with so many `pairs` in a and b, `factor` times (a + b, a + sign b, sqrt(2) rest)."""
 
     size: int
+    pairs: int
     factor: float
     sign: int = -1
 
     def apply(self, x: Tensor) -> Tensor:
-        a, b = x.chunk(2, -1)
-        return torch.cat([a + b, a.add(b, alpha=self.sign)], -1) * self.factor
+        a, b, rest = x.split([self.pairs, self.pairs, self.size - 2 * self.pairs], -1)
+        return torch.cat([a + b, a.add(b, alpha=self.sign), math.sqrt(2) * rest], -1) * self.factor
 
     def adjoint(self, y: Tensor) -> Tensor:
         return self.apply(y)

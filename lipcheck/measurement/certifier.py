@@ -13,7 +13,7 @@ from lipcheck.formats.model import Model
 from lipcheck.formats.running import Run, as_it_runs
 from lipcheck.graph import Graph
 from lipcheck.graph.box import exact
-from lipcheck.measurement.problem import graph_of, input_scales, input_units, subset_of
+from lipcheck.measurement.problem import common_and_own_scales, graph_of, input_units, subset_of
 from lipcheck.options.ranges import input_boxes
 from lipcheck.options.samples import read_samples
 from lipcheck.options.settings import Settings
@@ -60,7 +60,7 @@ def certifier_of(model: Model, settings: Settings, x: Tensor, y: Tensor) -> Cert
         raise UsageError(
             f"Sample {int(outside.nonzero()[0])} lies outside the input range. Widen it to hold the data."
         )
-    scale, scales = input_scales(scored, settings)
+    scale, scales = common_and_own_scales(scored, settings)
     if scales:
         problem = Problem(*with_input_units(scored, region, scales), settings.norm, subset=problem.subset)
     layerwise = bound_layers(problem, choices)

@@ -61,7 +61,7 @@ def needs_graph(option: str) -> SettingError:
 def problem_of(model: Model, settings: Settings) -> Problem:
     """For a model that has a graph. The problem's inputs are the model's, divided by `input_units`."""
     graph = known_graph(model, settings)
-    region, (common, scales) = _region(graph, settings), input_scales(graph, settings)
+    region, (common, scales) = _region(graph, settings), common_and_own_scales(graph, settings)
     divisors = _output_scales(graph, settings)
     if scales and region.ball:
         raise SettingError(
@@ -111,13 +111,13 @@ def _at_other_sizes(model: Model, graph: Graph, settings: Settings) -> Iterator[
 
 def input_units(graph: Graph, settings: Settings) -> Tensor:
     """What one unit of each of the problem's inputs is in the model's, laid end to end."""
-    _, scales = input_scales(graph, settings)
+    _, scales = common_and_own_scales(graph, settings)
     return torch.cat([scales.get(value, exact(1.0)).expand(value.shape).flatten() for value in graph.inputs])
 
 
 def input_scales(graph: Graph, settings: Settings) -> Tensor:
     """What a slope's dx is divided by. A scale that all entries share is here, and not in `input_units`."""
-    return _input_scales(graph, settings)[0] * input_units(graph, settings)
+    return common_and_own_scales(graph, settings)[0] * input_units(graph, settings)
 
 
 def output_units(graph: Graph, settings: Settings) -> Tensor:
@@ -179,7 +179,7 @@ def _centre(sample: Tensor, graph: Graph) -> Tensor:
     return (fitted(sample[None], graph) if len(graph.inputs) == 1 else sample).flatten()
 
 
-def input_scales(graph: Graph, settings: Settings) -> tuple[float, Mapping[Value, Tensor]]:
+def common_and_own_scales(graph: Graph, settings: Settings) -> tuple[float, Mapping[Value, Tensor]]:
     """A scale that all entries share multiplies the output instead, which leaves the region as it is."""
     if (scale := settings.input_scale) is None:
         return 1.0, {}

@@ -210,11 +210,11 @@ class _Run:
         inputs = len(problem.box.lo)
         entries = inputs * self.width
         steps, sizes = input_units(self.graph, self.settings), output_units(self.graph, self.settings)
-        common = input_scales(self.graph, self.settings)[0]
+        scales = input_scales(self.graph, self.settings)
 
         def confirm(place: int, limit: float, x: Tensor) -> Violation | None:
             (output, axis), sign = divmod(place % entries, inputs), 1 if place >= entries else -1
-            unit = (sizes[output] / (common * steps[axis])).item()
+            unit = (sizes[output] / scales[axis]).item()
             if (found := original.on_slope(x * steps, output, axis, sign, limit * unit)) is None:
                 return None
             rise, run = (

@@ -154,8 +154,9 @@ def elu(alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0, name: 
         and 0 <= alpha * input_scale <= 1
         and (input_scale == 1 or name == "celu")
     )
+    rising = (0.0, INF) if min(rate, scale) >= 0 else REALS
     pieces = (lambda x: rate * torch.exp(input_scale * x), scale)
-    return Curve(name, fn, (0.0,), pieces, turns=(0.0,), slope_span=UNIT_SLOPES if gentle else REALS)
+    return Curve(name, fn, (0.0,), pieces, turns=(0.0,), slope_span=UNIT_SLOPES if gentle else rising)
 
 
 def celu(alpha: float = 1.0) -> Curve:

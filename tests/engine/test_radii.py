@@ -77,9 +77,7 @@ def test_witnesses_flip_inside_the_ball_and_the_range(samples, digits, tmp_path)
             samples / "mlp.onnx", data=digits, radius=0.3, input_range=(0, 1), witness=file
         )
     points, index = np.load(file)["x"], np.load(file)["index"]
-    assert (
-        0 < len(index) == round(30 * (result.accuracy - result.attacked_accuracy)) and "Certifying" in tasks
-    )
+    assert 0 < len(index) == round(30 * (result.accuracy - result.attacked_accuracy)) and "Attacking" in tasks
     assert points.min() >= 0 and points.max() <= 1
     assert np.linalg.norm((points - x[index]).reshape(len(index), -1), axis=1).max() <= 0.3
     model = torch.load(samples / "mlp.pt", weights_only=False)

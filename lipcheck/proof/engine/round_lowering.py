@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from operator import itemgetter
 
 import torch
 
@@ -31,26 +32,37 @@ class _RoundWriter(ProgramWriter):
             return result
         return super().spell(node, inputs)
 
-    def _turned(self, x: Variable, factor: float) -> Variable:
-        self.program.gains[operator := Butterfly(x.size, factor)] = factor * math.sqrt(2) * (1 + error_of(2))
+    def _turned(self, x: Variable, pairs: int, factor: float) -> Variable:
+        operator = Butterfly(x.size, pairs * x.size // x.shape[0], factor)
+        self.program.gains[operator] = factor * math.sqrt(2) * (1 + error_of(2))
         return self.add(AffineStep([(operator, x.step)]), x.shape)
 
-    def _ordered(self, pairs: Variable) -> Variable:
-        """Along a first axis of two, the larger and then the smaller: (a + b +- |a - b|) / 2."""
-        lanes = torch.tensor([1.0, -1.0], dtype=torch.float64).view(2, *[1] * (len(pairs.shape) - 1))
-        return self._turned(self.elementwise(activations.leaky_relu(lanes), self._turned(pairs, 1.0)), 0.5)
+    def _ordered(self, x: Variable, pairs: int) -> Variable:
+        """Turns (a, b, rest) on the first axis into (larger, smaller, rest), by (a + b +- |a - b|) / 2."""
+        lanes = torch.ones(x.shape[0], *[1] * (len(x.shape) - 1), dtype=torch.float64)
+        lanes[pairs : 2 * pairs] = -1
+        return self._turned(
+            self.elementwise(activations.leaky_relu(lanes), self._turned(x, pairs, 1.0)), pairs, 0.5
+        )
 
     def largest(self, x: Variable, ramp: Curve = activations.RELU) -> Variable:
-        if ramp is not activations.RELU or x.shape[-1] % 2:
-            return super().largest(x, ramp)
-        ordered = self._ordered(self.move(lambda x: torch.stack(x.chunk(2, -1)), x))
-        return self.largest(self.move(lambda x: x[0], ordered))
+        assert ramp is activations.RELU
+        x = self.move(lambda x: x.movedim(-1, 0), x)
+        while pairs := x.shape[0] // 2:
+            x = self.move(lambda x, k=pairs: torch.cat([x[:k], x[2 * k :]]), self._ordered(x, pairs))
+        return Variable(x.step, x.shape[1:])
 
     def sorted(self, x: Variable, *, descending: bool) -> Variable:
-        if x.shape[-1] != 2:
-            return super().sorted(x, descending=descending)
-        ordered = self._ordered(self.move(lambda x: x.movedim(-1, 0), x))
-        return self.move(lambda x: (x if descending else x.flip(0)).movedim(0, -1), ordered)
+        """By odd-even transposition. `order` says which place of the result each row holds."""
+        size, x = x.shape[-1], self.move(lambda x: x.movedim(-1, 0), x)
+        order = torch.arange(size)
+        for start in (turn % 2 for turn in range(size) if turn % 2 + 1 < size):
+            left = range(start, size - 1, 2)
+            paired = [i + side for side in ((0, 1) if descending else (1, 0)) for i in left]
+            wanted = torch.tensor([*paired, *(i for i in range(size) if i not in paired)])
+            x = self._ordered(self.move(itemgetter(order.argsort()[wanted]), x), len(left))
+            order = wanted
+        return self.move(lambda x: x[order.argsort()].movedim(0, -1), x)
 
 
 def lowered_for_balls(layerwise: Layerwise, fused: Iterable[Layerwise], device: str, work: float) -> Program:

@@ -158,7 +158,10 @@ class _NoShortfall(Goal):
                     segments.lowest(*numbers, side) for side in ((lo, kink), (kink, hi))
                 )
                 # The relaxation mixes two low points, and a split forbids that.
-                gain = numbers[2] * (right - kink) * (kink - left) / 2 - (below - above).abs()
+                mixed = numbers[2] * (right - kink) * (kink - left) / 2 + 1e-12 * numbers[0].abs() * (
+                    right - left
+                )
+                gain = mixed * (mixed / (mixed + (below - above).abs())) ** 4
                 gain = gain.where((lo < kink) & (kink < hi), 0.0).nan_to_num(0.0, 0.0, 0.0)
                 thresholds[:, span], gains[:, span] = (
                     kink.where(gain > gains[:, span], thresholds[:, span]),

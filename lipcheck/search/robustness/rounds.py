@@ -22,7 +22,7 @@ class RoundSearch:
 
     def __init__(self, program: Program, margins: GlobalMargins, *, tight: bool) -> None:
         self.program, self.margins, self.factor = program, margins, budget.TIGHT_RADII if tight else 1
-        self.passes = self.factor * budget.DUAL_WORK / sum(program.works)
+        self.passes = self.factor * budget.DUAL_WORK / (1 + sum(program.works))
         self.batch = max(1, budget.DUAL_ENTRIES // (program.width + program.sizes[program.output]))
 
     def attempt(self, radii: Radii, samples: Tensor, radius: float) -> Iterator[None]:

@@ -88,7 +88,8 @@ class Certifier:
     @cached_property
     def rounds(self) -> RoundSearch | None:
         layerwise = self.margins.layerwise
-        if self.classifier.problem.norm is LINF or not has_l2_gains(layerwise):
+        iterates = any(node.op.kind in ("implicit", "recurrent") for node in layerwise.graph.nodes)
+        if self.classifier.problem.norm is LINF or iterates or not has_l2_gains(layerwise):
             return None
         fused = fusions(layerwise, self.margins.choices.at("balls"), shared=False).values()
         program = lowered_for_balls(layerwise, fused, self.effort.device, self.factor * budget.DUAL_WORK)

@@ -111,7 +111,7 @@ def the_walk_back(_):
     space = question.space
     _, found = question.measure(space.slopes(space.lo[None], space.hi[None]), 1)
     direction = found.regions.centre.view(1, 1, 1, 1)
-    yield above(jacobian._support(found, direction), rational([0.3, 0.7]).prod())
+    yield above(jacobian.support(found, direction), rational([0.3, 0.7]).prod())
 
 
 def jacobians_of_two_layers(_):
