@@ -3,13 +3,17 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from sklearn.datasets import load_sample_images
 from torch import Tensor, nn
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+import lipcheck
+
+Loss = Callable[[nn.Module, Tensor], Tensor]
+"""Of a model, on some rows of the data."""
 
 BATCH = 256
 RADIUS, NOISE = 0.25, 15 / 255
@@ -21,10 +25,9 @@ class Task:
     model: nn.Sequential
     target: float
     x: Tensor
-    cost: Callable[[nn.Module], float]
-    """On held-out inputs. Lower is better."""
-    unit: str
-    is_classifier: bool = False
+    costs: dict[str, Callable[[nn.Module], float]]
+    """By their units, on held-out inputs. Lower is better."""
+    labels: Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -32,13 +35,12 @@ class Task:
 
 
 def train(model: nn.Module, x: Tensor, loss: Loss, steps: int, rate: float, batch: int = BATCH) -> None:
-    """`loss` takes the outputs and the rows of x that they are for."""
     optimiser = torch.optim.Adam(model.train().parameters(), lr=rate)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     for _ in range(steps):
         rows = torch.randint(len(x), (batch,))
         optimiser.zero_grad()
-        loss(model(x[rows]), rows).backward()
+        loss(model, rows).backward()
         optimiser.step()
         schedule.step()
     model.eval()
@@ -56,34 +58,44 @@ def _digits(name: str) -> tuple[Tensor, Tensor]:
 
 
 def classifier() -> Task:
-    """The sample digits. A margin of sqrt(2) L r proves the radius r for any model with the bound L."""
+    """The sample digits."""
     (x, y), (test_x, test_y), model, target = (
         _digits("digits_train"),
         _digits("digits"),
         _mlp(64, 48, 10),
         5.0,
     )
-    train(model, x, lambda scores, rows: nn.functional.cross_entropy(scores, y[rows]), 500, 1e-2)
+    train(model, x, lambda net, rows: nn.functional.cross_entropy(net(x[rows]), y[rows]), 500, 1e-2)
 
-    def cost(candidate: nn.Module) -> float:
+    def by_bound(candidate: nn.Module) -> float:
+        """A margin of sqrt(2) L r proves the radius r for any model with the bound L."""
         top = candidate(test_x).topk(2)
         wide = top.values[:, 0] - top.values[:, 1] >= math.sqrt(2) * target * RADIUS
         return 100 - 100 * (wide & (top.indices[:, 0] == test_y)).float().mean().item()
 
-    return Task("Classifier", model, target, x, cost, "% not certified", is_classifier=True)
+    def by_certify(candidate: nn.Module, tight: bool) -> float:
+        found = lipcheck.certify(candidate, data=(test_x, test_y), radius=RADIUS, tight=tight)
+        return 100 - 100 * found.certified_accuracy
+
+    costs = {
+        "% not certified by the bound alone": by_bound,
+        "% not certified by `certify`": partial(by_certify, tight=False),
+        "% not certified by `certify --tight`": partial(by_certify, tight=True),
+    }
+    return Task("Classifier", model, target, x, costs, y)
 
 
 def controller() -> Task:
     """Imitates a saturated law for a pendulum, whose steepest slope is a little below the target."""
     x, model = torch.rand(12_000, 2) * 6 - 3, _mlp(2, 48, 1)
     torque = 2 * torch.tanh(-(2 * x[:, :1].sin() + 0.8 * x[:, 1:]) / 2)
-    train(model, x, lambda u, rows: (u - torque[rows]).square().mean(), 800, 1e-2)
+    train(model, x, lambda net, rows: (net(x[rows]) - torque[rows]).square().mean(), 800, 1e-2)
     old = model(x[:2000]).detach()
 
     def cost(candidate: nn.Module) -> float:
         return 100 * ((candidate(x[:2000]) - old).norm() / (old - old.mean()).norm()).item()
 
-    return Task("Controller", model, 2.3, x[2000:], cost, "% error")
+    return Task("Controller", model, 2.3, x[2000:], {"% error": cost})
 
 
 def denoiser() -> Task:
@@ -94,11 +106,12 @@ def denoiser() -> Task:
     widths = (1, 8), (8, 8), (8, 8), (8, 1)
     layers = [each for ends in widths for each in (nn.Conv2d(*ends, 3, padding=1), nn.ReLU())]
     x, model = clean + noise, nn.Sequential(*layers[:-1])
+    seen, wanted = x[500:], noise[500:]
     train(
-        model, x[500:], lambda found, rows: (found - noise[500:][rows]).square().mean(), 1200, 1e-2, batch=32
+        model, seen, lambda net, rows: (net(seen[rows]) - wanted[rows]).square().mean(), 1200, 1e-2, batch=32
     )
 
     def cost(candidate: nn.Module) -> float:
         return 100 * ((candidate(x[:500]) - noise[:500]).square().mean() / NOISE**2).item()
 
-    return Task("Denoiser", model, 0.99, x[500:], cost, "% of the noise's power left")
+    return Task("Denoiser", model, 0.99, seen, {"% of the noise's power left": cost})

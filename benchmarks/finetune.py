@@ -2,6 +2,7 @@
 
 Each method that trains gets the same steps, batch size, inputs and loss. The peers hold every layer at 1 and
 multiply the output by the target. Where that leaves the proved bound above it, the output is scaled down.
+On the classifier each peer trains at three rates, and its best figure on the test digits counts.
 """
 
 import copy
@@ -11,13 +12,14 @@ import torch
 from torch import Tensor, nn
 
 import lipcheck
-from benchmarks._finetune_tasks import Loss, Task, classifier, controller, denoiser, train
+from benchmarks._finetune_tasks import RADIUS, Loss, Task, classifier, controller, denoiser, train
 from benchmarks.harness import Row, print_table
+from lipcheck.graph import EVERYTHING
 from lipcheck.proof.paths import L2
-from lipcheck.training.evidence import class_distance
-from lipcheck.training.objective import keep_decisions, keep_outputs
+from lipcheck.training.margins import widen_margins
+from lipcheck.training.objective import keep_outputs
 
-STEPS, PEER_RATE = 400, 1e-2
+STEPS, PEER_RATES, PEER_RATES_ON_MARGINS = 400, (1e-2,), (1e-2, 3e-2, 1e-1)
 
 
 class Scaled(nn.Module):
@@ -34,16 +36,18 @@ def _loss(task: Task) -> Loss:
         lipcheck.load(task.model, input_shape=task.shape).graph,
         task.model(task.x).detach().flatten(1),
     )
-    if task.is_classifier:
-        reach = task.target * class_distance(task.x, wanted.argmax(1), L2)
-        objective = keep_decisions(graph, task.x, wanted, None, reach)
-    else:
+    if task.labels is None:
         objective = keep_outputs(graph, task.x, wanted)
-    return lambda outputs, rows: objective.loss(outputs.flatten(1), rows)
+    else:
+        ball = {"radius": RADIUS, "norm": L2, "box": EVERYTHING}
+        objective = widen_margins(graph, task.x, wanted, task.labels, bound=task.target, **ball)
+    return lambda model, rows: objective.evaluate(lambda x: model(x).flatten(1), rows, 0.0)[0]
 
 
-def _trained(task: Task, model: nn.Module, export: Callable[[nn.Module], nn.Module]) -> nn.Module:
-    train(Scaled(model, task.target), task.x, _loss(task), STEPS, PEER_RATE)
+def _trained(
+    task: Task, rate: float, model: nn.Module, export: Callable[[nn.Module], nn.Module]
+) -> nn.Module:
+    train(Scaled(model, task.target), task.x, _loss(task), STEPS, rate)
     scaled = Scaled(export(model), task.target).eval()
     gate = lipcheck.check(scaled, input_shape=task.shape, max_bound=task.target, tight=True)
     scaled.factor *= min(1, task.target / gate.network.upper)
@@ -54,19 +58,19 @@ def _normalize(task: Task) -> nn.Module:
     return lipcheck.normalize(task.model, target=task.target, input_shape=task.shape, tight=True).module
 
 
-def _constrain(task: Task) -> nn.Module:
+def _constrain(task: Task, rate: float) -> nn.Module:
     model = lipcheck.nn.constrain(copy.deepcopy(task.model), layer_target=1.0, input_shape=task.shape)
-    return _trained(task, model, lipcheck.nn.freeze)
+    return _trained(task, rate, model, lipcheck.nn.freeze)
 
 
-def _spectral_norm(task: Task) -> nn.Module:
+def _spectral_norm(task: Task, rate: float) -> nn.Module:
     model = copy.deepcopy(task.model)
     for layer in model[::2]:
         nn.utils.parametrizations.spectral_norm(layer)
-    return _trained(task, model, lambda trained: trained)
+    return _trained(task, rate, model, lambda trained: trained)
 
 
-def _torchlip(task: Task) -> nn.Module:
+def _torchlip(task: Task, rate: float) -> nn.Module:
     """As its authors advise: orthogonal layers and GroupSort, from its own initial weights."""
     from deel import torchlip
 
@@ -77,33 +81,35 @@ def _torchlip(task: Task) -> nn.Module:
             return torchlip.SpectralConv2d(layer.in_channels, layer.out_channels, 3, padding=1)
         return torchlip.GroupSort2()
 
-    return _trained(task, torchlip.Sequential(*map(twin, task.model)), lambda model: model.vanilla_export())
+    return _trained(
+        task, rate, torchlip.Sequential(*map(twin, task.model)), lambda model: model.vanilla_export()
+    )
 
 
-PEERS = {
-    "normalize": _normalize,
-    "constrain": _constrain,
-    "spectral_norm": _spectral_norm,
-    "deel-torchlip": _torchlip,
-}
+TRAINED_PEERS = {"constrain": _constrain, "spectral_norm": _spectral_norm, "deel-torchlip": _torchlip}
+
+
+def compared(task: Task) -> Iterator[Row]:
+    options, rates = {"data": task.x, "keep": "outputs"}, PEER_RATES
+    if task.labels is not None:
+        options, rates = {"data": (task.x, task.labels), "radius": RADIUS}, PEER_RATES_ON_MARGINS
+    ours = lipcheck.finetune(
+        task.model, target=task.target, input_shape=task.shape, steps=STEPS, holdout=task.x[:2], **options
+    )
+    peers = {"normalize": [_normalize(task)]}
+    peers |= {name: [peer(task, rate) for rate in rates] for name, peer in TRAINED_PEERS.items()}
+    work = f"{task.name}, {ours.before.upper:.3g} to {task.target:g}"
+    for unit, cost in task.costs.items():
+        note = f"the original has {cost(task.model):.3g}" if task.labels is None else ""
+        own = cost(ours.module)
+        for name, models in peers.items():
+            yield Row(work, name, own, min(map(cost, models)), 1, unit=unit, note=note)
 
 
 def rows() -> Iterator[Row]:
     for make in classifier, controller, denoiser:
         torch.manual_seed(0)
-        task = make()
-        options = {
-            "data": task.x,
-            "holdout": task.x[:2],
-            "keep": "decisions" if task.is_classifier else "outputs",
-        }
-        ours = lipcheck.finetune(
-            task.model, target=task.target, input_shape=task.shape, steps=STEPS, **options
-        )
-        work = f"{task.name}, {ours.before.upper:.3g} to {task.target:g}"
-        note = "" if task.is_classifier else f"the original has {task.cost(task.model):.3g}"
-        for name, peer in PEERS.items():
-            yield Row(work, name, task.cost(ours.module), task.cost(peer(task)), 1, unit=task.unit, note=note)
+        yield from compared(make())
 
 
 if __name__ == "__main__":

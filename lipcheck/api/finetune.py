@@ -61,7 +61,8 @@ def finetune(
         holdout: The samples for the report, likewise. Default: a tenth of the data, which is not trained on.
         steps: The length of training. Default: from 400 to 3,000, by the model's size.
         keep: "outputs", or a classifier's "decisions". Default: decisions if the data has class labels.
-        radius: Of the certified accuracy in the report. Default: an eighth of the distance between classes.
+        radius: With labels, train a classifier to be certified at this radius, and report that share.
+            Without it, the report takes an eighth of the distance between classes.
         output: Where to write the new model, in the input's format.
         in_place: Replace the input, in one atomic step.
         certificate: An .npz to write, with the proof of the new model's bound.

@@ -3,18 +3,23 @@
 from dataclasses import replace
 from pathlib import Path
 
+from lipcheck import deadline
 from lipcheck.remedies.training.run import TrainingRun
 from lipcheck.remedies.training.task import TrainingTask
 from lipcheck.report import Report
 from lipcheck.results.finetuning import Finetuning, Standing
 from lipcheck.storage.drafts import as_saved
 
+_SHARE_OF_ORIGINAL = 0.4
+"""Of the time that is left to certify both models."""
+
 
 def finetuning_of(
     run: TrainingRun, task: TrainingTask | None, target: float, original: Report, destination: Path | None
 ) -> Finetuning:
     """Before the new model has its name. There is no task where there is neither data nor training."""
-    before = task.standing(run.model, original) if task else Standing(original)
+    with deadline.share(_SHARE_OF_ORIGINAL if run.values else 1.0):
+        before = task.standing(run.model, original) if task else Standing(original)
     report = as_saved(run.measured.report, destination)
     after = task.standing(run.stored, report) if task and run.values else replace(before, report=report)
     error, agreement = task.compared(run.stored) if task else (0.0, None)

@@ -27,7 +27,7 @@ from lipcheck.render.finetune import finetuning_document
     holdout=option(Path, "FILE.npz", "Report on these samples. Default: a tenth of the data."),
     steps=option(int, "N", "The length of training. Default: by the model's size."),
     keep=option(str, "outputs|decisions", "What training keeps. Default: decisions if y has labels."),
-    radius=fraction("R", "The radius of the certified accuracy that is reported."),
+    radius=fraction("R", "With labels, train for certified accuracy at this radius, and report it."),
     output=option(Path, "FILE", "The new model. Default: NAME.finetuned.EXT.", "-o", "--output"),
     in_place=switch("--in-place/--no-in-place", "Replace the model, in one atomic step."),
     **LOADING,

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +14,6 @@ from lipcheck.graph import Graph
 from lipcheck.graph.box import exact
 from lipcheck.measurement.problem import common_and_own_scales, graph_of, input_units, subset_of
 from lipcheck.options.ranges import input_boxes
-from lipcheck.options.samples import read_samples
 from lipcheck.options.settings import Settings
 from lipcheck.proof.classifier import Classifier
 from lipcheck.proof.floats.ties import Ties
@@ -86,16 +84,3 @@ def certifier_of(model: Model, settings: Settings, x: Tensor, y: Tensor) -> Cert
         scale,
     )
     return Certifier(margins, runtime, effort, (*scoring.assumptions, *margins.deviations.assumptions))
-
-
-@torch.no_grad()
-def share_proved_globally(model: Model, settings: Settings, arrays: Any, radius: float) -> float:
-    """The certified accuracy by the global margin bound alone, which costs a few forward passes a sample."""
-    graph = class_graph(model, settings)
-    samples = read_samples(arrays, graph, labels=True)
-    assert samples.y is not None
-    outcome = certifier_of(model, settings, samples.x, samples.y).run(
-        samples.x.flatten(1), samples.y, radius, witnesses=False
-    )
-    correct = np.array(outcome.predictions) == samples.y.numpy()
-    return (correct & (np.array(outcome.radii) >= radius)).mean().item()

@@ -26,8 +26,8 @@ def _distances(points: Tensor, norm: Norm) -> Tensor:
     return torch.cdist(points - points[0], points - points[0], p=norm.order)
 
 
-def _steepest(gradients: Tensor, norm: Norm) -> Tensor:
-    """For each row, the unit vector along which it is largest."""
+def steepest(gradients: Tensor, norm: Norm) -> Tensor:
+    """For each row, the unit vector along which it is largest in magnitude."""
     if norm is L2:
         return torch.nn.functional.normalize(gradients, eps=1e-300)
     if norm is LINF:
@@ -53,7 +53,7 @@ def slope_on_samples(problem: Problem, points: Tensor, random: torch.Generator) 
     for _ in range(_POWER_STEPS if y.requires_grad else 0):
         (gradients,) = torch.autograd.grad(y, x, pull, retain_graph=True, materialize_grads=True)
         with torch.no_grad():
-            beside = (x + step * _steepest(gradients, norm)).clamp(box.lo, box.hi)
+            beside = (x + step * steepest(gradients, norm)).clamp(box.lo, box.hi)
             rises, runs = run_flat(graph, beside) - y, (beside - x).norm(norm.order, 1)
             slopes.append((rises.norm(norm.order, 1) / runs)[runs > step / 2])
             pull = rises if norm is L2 else rises.sign() if norm is not LINF else _largest_entry(rises)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 from torch.nn import functional as F
 
 from lipcheck.graph import Graph
 
-_GOOD_ENOUGH = 1e-4
+Predict = Callable[[Tensor], Tensor]
+"""From a row of inputs for each sample to a row of outputs."""
+
+GOOD_ENOUGH = 1e-4
 """A squared relative error below this is no longer worth much."""
 _SOFTENING = 1.5
 _MARGIN = 12.0
@@ -28,13 +33,22 @@ class TrainingLoss:
     units: Tensor
     """Of each output, such that the outputs have a mean variance of 1."""
 
+    rate: ClassVar[float] = 0.02
+    """Adam's, at its peak."""
+    adapt_every: ClassVar[int] = 100
+    """The steps after which the weights have moved enough to size their steps anew."""
+
+    def evaluate(self, model: Predict, rows: Tensor, excess: float) -> tuple[Tensor, Tensor]:
+        """The loss and the outputs of a batch. `excess` is log(the model's bound / where it is to end).
+
+        The loss is a logarithm, so that its gradient keeps its size beside that of the bound's logarithm.
+        """
+        outputs = model(self.points[rows])
+        return (self.error(outputs, rows) + GOOD_ENOUGH).log(), outputs
+
     def error(self, outputs: Tensor, rows: Tensor) -> Tensor:
         """The squared error, as a share of the variance."""
         return ((outputs - self.wanted[rows]) / self.units).square().mean()
-
-    def loss(self, outputs: Tensor, rows: Tensor) -> Tensor:
-        """A logarithm, so that its gradient keeps its size beside that of the bound's logarithm."""
-        return (self.error(outputs, rows) + _GOOD_ENOUGH).log()
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +58,12 @@ class Decisions(TrainingLoss):
     probabilities: Tensor
     sharpness: float
 
-    def loss(self, outputs: Tensor, rows: Tensor) -> Tensor:
+    def evaluate(self, model: Predict, rows: Tensor, excess: float) -> tuple[Tensor, Tensor]:
+        outputs = model(self.points[rows])
         logs = (two_sided(outputs) * self.sharpness).log_softmax(1)
         divergence = F.kl_div(logs, self.probabilities[rows], reduction="batchmean")
-        return (divergence.clamp(min=0) + _PULL_OF_LOGITS * self.error(outputs, rows) + _GOOD_ENOUGH).log()
+        loss = divergence.clamp(min=0) + _PULL_OF_LOGITS * self.error(outputs, rows)
+        return (loss + GOOD_ENOUGH).log(), outputs
 
 
 def two_sided(scores: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,8 +20,8 @@ from lipcheck.training.layout import Values
 from lipcheck.training.objective import TrainingLoss
 from lipcheck.training.weights import Weights
 
-_RATE, _MULTIPLIER_RATE = 0.02, 0.05
-_WARM_UP_STEPS, _TUNING_STEPS, _ADAPT_EVERY = 30, 60, 100
+_MULTIPLIER_RATE = 0.05
+_WARM_UP_STEPS, _TUNING_STEPS = 30, 60
 _DESCENT = 0.4
 """The share of a run in which the goal moves down to the target."""
 _LEAST_SLOPES, _SMOOTHING = (0.95, 0.1), 0.1
@@ -113,18 +114,17 @@ class Trainer:
         """Takes the logarithm of the bound from `start` to `goal`. A clock can hurry the schedule."""
         for turn, done in enumerate(deadline.paced(steps)):
             step = max(turn, int(done * (steps - 1)))
-            if turn % _ADAPT_EVERY == 0:
+            if turn % self.objective.adapt_every == 0:
                 self.weights.adapt(
                     self.objective.points[self._rows(_watchable(self.objective.graph))], self.random
                 )
             decay = (1 + math.cos(math.pi * step / steps)) / 2
             self.optimiser.param_groups[0]["lr"] = (
-                boldness * _RATE * decay * min(1, (step + 1) / min(_WARM_UP_STEPS, steps / 4))
+                boldness * self.objective.rate * decay * min(1, (step + 1) / min(_WARM_UP_STEPS, steps / 4))
             )
             self.tuner.param_groups[0]["lr"] = _MULTIPLIER_RATE * max(decay * boldness, 0.1)
-            yield self._step(
-                goal + (start - goal) * max(0.0, 1 - step / (_DESCENT * steps)), max(0.3 * decay, 0.05)
-            )
+            waypoint = goal + (start - goal) * max(0.0, 1 - step / (_DESCENT * steps))
+            yield self._step(waypoint, goal, max(0.3 * decay, 0.05))
 
     def _rows(self, count: int) -> Tensor:
         if len(self.order) < count:
@@ -132,16 +132,14 @@ class Trainer:
         rows, self.order = self.order[:count], self.order[count:]
         return rows.to(self.objective.points.device)
 
-    def _step(self, goal: float, pace: float) -> Reading:
+    def _step(self, waypoint: float, goal: float, pace: float) -> Reading:
         objective, constants, rows = self.objective, self.weights.constants(), self._rows(self.batch)
-        outputs = run_flat(graph_with(objective.graph, constants), objective.points[rows])
-        log_bound = self.bound(constants)
+        model, log_bound = partial(run_flat, graph_with(objective.graph, constants)), self.bound(constants)
+        loss, outputs = objective.evaluate(model, rows, log_bound.item() - goal)
         moves, multipliers = [*self.weights.moves], [*self.bound.parameters()]
-        loss_by_stretch, *loss_by = _gradients(
-            objective.loss(outputs, rows), [self.weights.stretches, *moves]
-        )
+        loss_by_stretch, *loss_by = _gradients(loss, [self.weights.stretches, *moves])
         bound_by_stretch, *bound_by = _gradients(log_bound, [self.weights.stretches, *moves, *multipliers])
-        excess = log_bound.item() - goal
+        excess = log_bound.item() - waypoint
         self._steer(excess, loss_by_stretch.tolist(), bound_by_stretch.tolist(), pace)
         slack = _SAMPLED_SLACK if self.bound.ellipsoid.is_sampled else _SLACK  # Sampling alone may read low.
         price = max(self.price, 0.0) * math.exp(_FADING * min(excess + slack, 0.0))

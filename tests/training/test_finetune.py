@@ -227,4 +227,4 @@ def test_labels_give_accuracy_and_certified_accuracy(samples, tmp_path):
     data = {"data": samples / "digits_train.npz", "holdout": samples / "digits.npz", "radius": 0.25}
     result = lipcheck.finetune(samples / "mlp.onnx", target=10, output=tmp_path / "m.onnx", steps=400, **data)
     assert result.keep == "decisions" and min(result.after.accuracy, result.agreement) > 0.95
-    assert result.after.certified_accuracy > max(0.7, result.before.certified_accuracy)
+    assert result.after.certified_accuracy > max(0.8, result.before.certified_accuracy)

@@ -14,15 +14,16 @@ from torch import Tensor
 from lipcheck.errors import LipcheckError, ModelError, RewriteError, SettingError, UsageError
 from lipcheck.formats.model import Model
 from lipcheck.graph import Graph, run_flat, split_inputs
-from lipcheck.measurement.certifier import share_proved_globally
 from lipcheck.measurement.problem import input_units, known_graph, output_units, problem_of
+from lipcheck.options.ranges import input_boxes
 from lipcheck.options.samples import Samples, require_classes
 from lipcheck.options.settings import Settings
 from lipcheck.proof.paths import L2, LINF
-from lipcheck.proof.problem import Problem
+from lipcheck.proof.problem import Problem, Region
 from lipcheck.proof.ranges import value_ranges
 from lipcheck.proof.scores import up_to_scores
 from lipcheck.remedies.surroundings import require_whole_varying
+from lipcheck.remedies.training.robustness import bound_of_scores, certified_accuracy
 from lipcheck.remedies.training.samples import drawn_rows, read_rows, split
 from lipcheck.report import Report
 from lipcheck.results.finetuning import Keep, Standing
@@ -30,6 +31,7 @@ from lipcheck.rewrite.rescale.drift import spread_left
 from lipcheck.search.effort import Effort
 from lipcheck.search.searches import proposer_for
 from lipcheck.training.evidence import class_distance, slope_on_samples
+from lipcheck.training.margins import widen_margins
 from lipcheck.training.objective import TrainingLoss, keep_decisions, keep_outputs, two_sided, variance_of
 
 _LARGEST_ERROR_OF_TARGETS = 0.5
@@ -146,10 +148,16 @@ class TrainingTask:
     def _classes(self) -> Tensor:
         return two_sided(self._scores).argmax(1).cpu() if self.labels is None else self.labels
 
+    @property
+    def _has_margins(self) -> bool:
+        """Whether training is for a radius. The default radius only serves the report."""
+        return self.keep == "decisions" and self.labels is not None and self.asked_radius is not None
+
     def _radius(self) -> float | None:
         if self.held_out_labels is None:
             if self.asked_radius:
-                self.notices.append("The held-out samples have no class labels, so --radius was not used.")
+                effect = "there is no certified accuracy" if self._has_margins else "--radius was not used"
+                self.notices.append(f"The held-out samples have no class labels, so {effect}.")
             return None
         if self.asked_radius:
             return self.asked_radius
@@ -167,6 +175,8 @@ class TrainingTask:
 
     def objective(self, target: float) -> TrainingLoss:
         settings = self.settings
+        if self._has_margins:
+            return self._margins(target)
         if self.keep == "decisions" and self.scores_graph:
             units = 1.0 if settings.input_scale is None else input_units(self.graph, settings)
             shared = 1.0 if settings.output_scale is None else settings.output_scale.mean().item()
@@ -183,6 +193,20 @@ class TrainingTask:
         outputs = self._run(self.graph, self.points)
         units = 1.0 if settings.output_scale is None else output_units(self.graph, settings).to(outputs)
         return keep_outputs(self.graph, self.points, self._with_targets(outputs), units)
+
+    def _margins(self, target: float) -> TrainingLoss:
+        graph, settings = self.scores_graph, self.settings
+        assert graph and self.labels is not None and self.asked_radius
+        return widen_margins(
+            graph,
+            self.points,
+            self._scores,
+            self.labels.to(settings.device),
+            radius=self.asked_radius,
+            norm=settings.norm,
+            box=Problem(graph, Region(input_boxes(settings.input_range, graph))).box,
+            bound=bound_of_scores(self.graph, graph, settings, target),
+        )
 
     def _with_targets(self, outputs: Tensor) -> Tensor:
         if (y := self.training.y) is None or self.labels is not None:
@@ -211,9 +235,10 @@ class TrainingTask:
             was, now = (two_sided(scores).argmax(1) for scores in (old, new))
             usual = was.bincount().max()
             if left < _LEAST_SPREAD_OF_SCORES or (was == now).sum() <= usual < len(was):
+                remedy = "a smaller --radius" if self._has_margins else "a higher target"
                 raise RewriteError(
                     "At this target the scores barely depend on the input, so the model would be little "
-                    "more than a constant. Choose a higher target, or give more --steps."
+                    f"more than a constant. Choose {remedy}, or give more --steps."
                 )
         elif left < (_LEAST_SPREAD_IN_PLACE if in_place else _LEAST_SPREAD):
             raise RewriteError(
@@ -235,26 +260,13 @@ class TrainingTask:
         return error, same.double().mean().item()
 
     def standing(self, model: Model, report: Report) -> Standing:
-        labels, settings = self.held_out_labels, self.settings
-        if labels is None:
+        if (labels := self.held_out_labels) is None:
             return Standing(report)
         accuracy = (self._predictions(model, self.held_out) == labels).double().mean().item()
         if self.radius is None:
             return Standing(report, accuracy)
-        box = settings.input_range
         try:
-            certified = share_proved_globally(
-                model,
-                Settings.of(
-                    norm=settings.norm.name,
-                    until=settings.until,
-                    input_range=box and (box.lo, box.hi),
-                    device=settings.device,
-                    seed=settings.seed,
-                ),
-                (self.held_out.x, labels),
-                self.radius,
-            )
+            certified = certified_accuracy(model, self.settings, self.held_out.x, labels, self.radius)
         except LipcheckError as error:
             if (notice := f"There is no certified accuracy: {error}") not in self.notices:
                 self.notices.append(notice)
