@@ -30,6 +30,8 @@ class Regions:
     """(regions, 1)."""
     norm: Norm
     shift: Tensor | None = None
+    are_points: bool = False
+    """Then a zonotope needs no symbols for them."""
 
     @staticmethod
     def boxes(lo: Tensor, hi: Tensor) -> Regions:
@@ -39,7 +41,7 @@ class Regions:
     @staticmethod
     def points(x: Tensor) -> Regions:
         none = x.new_zeros(()).expand_as(x)
-        return Regions(x, none, none, none[:, :1], LINF)
+        return Regions(x, none, none, none[:, :1], LINF, are_points=True)
 
     def in_one_ball(self, centre: Tensor, radius: float, norm: Norm) -> Regions:
         """For boxes, which need not hold the ball's centre."""
@@ -59,10 +61,6 @@ class Regions:
     @cached_property
     def reach(self) -> Tensor:
         return self.below.maximum(self.above)
-
-    @cached_property
-    def are_points(self) -> bool:
-        return self.norm is LINF and not self.reach.any()
 
     @cached_property
     def is_whole_ball(self) -> bool:

@@ -44,6 +44,8 @@ def certified_accuracy(model: Model, settings: Settings, x: Tensor, labels: Tens
         seed=settings.seed,
     )
     x = read_samples((x, labels), class_graph(model, settings), labels=True).x
-    outcome = certifier_of(model, settings, x, labels).run(x.flatten(1), labels, radius, witnesses=False)
+    outcome = certifier_of(model, settings, x, labels).run(
+        x.flatten(1), labels, radius, witnesses=False, widens=False
+    )
     correct = np.array(outcome.predictions) == labels.numpy()
     return (correct & (np.array(outcome.radii) >= radius)).mean().item()

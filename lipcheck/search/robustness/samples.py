@@ -109,8 +109,11 @@ class Certifier:
         return None
 
     @torch.no_grad()
-    def run(self, x: Tensor, y: Tensor, radius: float, *, witnesses: bool) -> Outcome:
-        """For flat samples in the model's units. Blocks do not depend on the ranks, and so no result does."""
+    def run(self, x: Tensor, y: Tensor, radius: float, *, witnesses: bool, widens: bool = True) -> Outcome:
+        """For flat samples in the model's units. Without `widens`, no work goes into other radii.
+
+        Blocks do not depend on the ranks, and so no result does.
+        """
         size = max(
             1,
             min(
@@ -119,13 +122,17 @@ class Certifier:
             ),
         )
         blocks, ranks = list(zip(x.split(size), y.split(size), strict=True)), rank_count()
-        shares = [partial(self._share, blocks[own::ranks], radius, witnesses, len(x)) for own in range(ranks)]
+        shares = [
+            partial(self._share, blocks[own::ranks], radius, witnesses, len(x) * widens)
+            for own in range(ranks)
+        ]
         found = run_all("Certifying", [Job(1, share) for share in shares]) if ranks > 1 else [shares[0]()]
         return Outcome.joined([found[k % ranks][k // ranks] for k in range(len(blocks))])
 
     def _share(
         self, parts: Sequence[tuple[Tensor, Tensor]], radius: float, witnesses: bool, count: int
     ) -> list[Outcome]:
+        """`count` samples share the work of widening."""
         blocks = [Block(self, x, y, radius) for x, y in parts]
         samples, certified, grace = (
             sum(len(x) for x, _ in parts),
@@ -144,7 +151,7 @@ class Certifier:
             "Attacking within the radius": Block.attack_further,
             "Tuning lines": Block.by_tuned_lines,
             "Branching": Block.by_branching,
-            "Widening radii": lambda block: block.widen(count),
+            "Widening radii": lambda block: block.widen(count) if count else iter(()),
         }
         for turn, (task, stage) in enumerate(stages.items()):
             for done, block in enumerate(blocks):
