@@ -161,10 +161,10 @@ SEARCH_SHARE_OF_A_TREE = 0.1
 MOST_UNCONFIRMED = 24
 ROUNDS_TO_A_CLIMB = 8
 CASE_SEARCH_SHARE = 0.75
-CASE_TUNING_STEPS = 8
-TUNING_REACH = 0.3
+CASE_TUNING_STEPS, MIX_TUNING_RATE = 14, 0.7
+TUNING_REACH = 1.5
 """A cell is tuned if it lacks less than this share of what its neurons' lines lose."""
-NEURON_FAVOUR = 1.0
+NEURON_FAVOUR = 0.7
 CASE_SEARCH = 2e9, 2048, 64, 40
 """For the inputs deepest in each case: the work, and the most samples, climbers and steps."""
 CONFIRMED_AT_ONCE = 4

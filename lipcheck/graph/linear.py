@@ -236,7 +236,7 @@ class IndexMap(LinearOperator):
 
 @dataclass(frozen=True, eq=False)
 class Butterfly(LinearOperator):
-    """From (a, b, rest), with so many `pairs` in a and b, `factor` times (a + b, a + sign b, sqrt(2) rest)."""
+    """Turns (a, b, rest) into `factor` (a + b, a + sign b, sqrt(2) rest). a and b have `pairs` entries."""
 
     size: int
     pairs: int

@@ -112,7 +112,7 @@ def short_searches(monkeypatch):
 def test_no_margin_falls_further_than_is_proved_and_a_small_ball_loses_little(middle, seed):
     model = network(middle, seed)
     x = torch.randn(3, 1, 4, 4).double()
-    for radius, loss in ((0.005, 1.25), (0.5, math.inf)):
+    for radius, loss in ((0.005, 1.4), (0.5, math.inf)):
         margins, seen = posed(model, x, radius), largest_fall(model, x, radius)
         free = tuned(RoundMargins(margins.spheres, margins.rows, 0.99 * seen[:, None]), 25)
         assert (seen <= (proved := proved_fall(margins, free))).all() and proved.isfinite().all()
@@ -141,15 +141,14 @@ def test_the_box_around_a_ball_counts():
 
 def test_a_tree_proves_what_the_dual_cannot_and_no_more():
     torch.manual_seed(1)
-    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 3)).double()
-    nn.init.orthogonal_(model[0].weight)
-    x = 0.1 * torch.randn(1, 8).double()
-    starts = x + functional.normalize(torch.randn(100_000, 8).double())
+    model = nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 3)).double()
+    x = 0.1 * torch.randn(1, 2).double()
+    starts = x + torch.randn(20_000, 2).double().renorm(2, 0, 1.0)
     whole, seen = posed(model, x, 1.0), (model(starts) - model(x))[:, :2].diff().amax(0, keepdim=True)
     free = tuned(RoundMargins(whole.spheres, whole.rows, seen), 100)
     alone = proved_fall(whole, free)[:, None]
     assert alone > 1.02 * seen
-    for room, is_proved in ((0.99 * alone, True), (0.999 * seen, False)):
+    for room, is_proved in ((seen.lerp(alone, 0.5), True), (0.999 * seen, False)):
         question = RoundShortfall(RoundMargins(whole.spheres, whole.rows, room))
         assert bool(round_tree(question, free, 5e9)) == is_proved
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -15,7 +15,7 @@ from lipcheck.proof.engine.slopes import SLOPES, lower_with, row_width
 from lipcheck.proof.engine.tensors import Interval, magnitude, places
 from lipcheck.proof.engine.tree import Cells, Question
 from lipcheck.proof.questions.cells import CellRanges, SplitSpace
-from lipcheck.proof.questions.cuts import most_within_limits, narrowed, outputs_at
+from lipcheck.proof.questions.cuts import most_within_limits, outputs_at
 from lipcheck.rounding import error_of
 
 
@@ -118,12 +118,10 @@ class CaseDepth(Question):
         """Lines around a smooth curve are dear, and gain little on a zonotope."""
         return all(rule.kinks for rule in self.space.rules)
 
-    def enclosed(self, cells: Cells) -> tuple[CellRanges, Interval]:
-        found = self.space.enclose(
-            cells.lo, cells.hi, cells.lo.new_full((len(cells.lo), 1), self._has_kinks).bool()
+    def enclosed(self, cells: Cells) -> CellRanges:
+        return self.space.enclose(
+            cells.lo, cells.hi, torch.full_like(cells.root[:, None], self._has_kinks).bool()
         )
-        lo, hi = narrowed(self.space, found)
-        return replace(found, is_empty=found.is_empty | (lo > hi).any(1)), (lo.minimum(hi), hi)
 
     def relaxed(self, lo: Tensor, hi: Tensor, is_cut: Tensor | None = None) -> Relaxation:
         """For a row of the variables' ranges in each cell. A slope on a neuron that is cut uses its limit."""
@@ -155,10 +153,10 @@ class CaseDepth(Question):
         )
 
     def bound(self, cells: Cells) -> Tensor:
-        (found, ranges), given, cases = self.enclosed(cells), cells.multipliers, self.cases[cells.root]
+        found, given, cases = self.enclosed(cells), cells.multipliers, self.cases[cells.root]
         shares = as_mix(given["shares"])[:, None]
         relaxation, objective = (
-            self.relaxed(*ranges, found.is_cut),
+            self.relaxed(found.lo, found.hi, found.is_cut),
             cases.mixed(self.space.program.output, shares),
         )
         least = relaxation.lower(objective)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -57,6 +57,16 @@ def adam_step(
 
 
 @dataclass(frozen=True, eq=False)
+class Family:
+    """Objectives of one shape, any of which will do. Some more free numbers choose among them."""
+
+    width: int
+    rate: float
+    member: Callable[[Tensor], tuple[Objective, Tensor]]
+    """From (regions, rows, width): the objective, and a constant that is added to it."""
+
+
+@dataclass(frozen=True, eq=False)
 class Tuned:
     """For each region and row."""
 
@@ -67,6 +77,8 @@ class Tuned:
     """Where the ascent stopped."""
     coefficients: Mapping[int, Tensor]
     """On each elementwise step's columns, at the end."""
+    member: Tensor
+    """The numbers of a family that gave the bound."""
 
 
 @torch.inference_mode(False)
@@ -78,6 +90,7 @@ def tune(
     enough: Tensor | float = math.inf,
     start: Tensor | None = None,
     sides: Mapping[int, Tensor] | None = None,
+    family: Family | None = None,
 ) -> Tuned:
     """Stops once every row exceeds `enough`. `sides` is 1 for a neuron split off below, and -1 above."""
     program, envelopes = relaxation.program, relaxation.envelopes(objective.variable)
@@ -85,10 +98,12 @@ def tune(
     regions = max(len(objective.weights), len(relaxation.regions.centre))
     best = objective.weights.new_full((regions, objective.weights.shape[1]), -math.inf)
     rates = [rate for each in lines.values() for rate in each.rates]
-    pace, widths = torch.cat([best[0, :0], *rates]), [len(rate) for rate in rates]
+    rates.append(best.new_full((family.width,), family.rate) if family else best[0, :0])
+    pace, widths = torch.cat(rates), [len(rate) for rate in rates]
     # Adam moves every number equally fast, so the lines read them through their own rates.
     free = best.new_zeros(*best.shape, len(pace)) if start is None else start.clone()
     mean, square = torch.zeros_like(free), torch.zeros_like(free)
+    member = best.new_zeros(*best.shape, widths[-1])
     coefficients, used, kept = dict[int, Tensor](), dict[int, Tensor](), dict[int, Tensor]()
 
     def slopes(variable: int, c: Tensor, default: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -100,12 +115,14 @@ def tune(
     for step in range(steps + 1):
         with torch.set_grad_enabled(step < steps and bool(lines)):
             probe = free.detach().requires_grad_()
-            pieces = (probe * pace).split(widths, 2) if lines else ()
+            pieces = (probe * pace).split(widths, 2)
             parts = {i: pieces[4 * k : 4 * k + 4] for k, i in enumerate(lines)}
-            bound = relaxation.lower(objective, slopes)
+            own, constant = family.member(pieces[-1]) if family else (objective, 0.0)
+            bound = relaxation.lower(own, slopes) + constant
             total = bound.sum()
         better, best = (bound > best)[..., None], best.maximum(bound.detach())
         kept = {i: new.where(better, kept.get(i, new)) for i, new in used.items()}
+        member = pieces[-1].detach().where(better, member)
         if not bound.requires_grad or (best > enough).all() or deadline.has_passed():
             break
         gradient = torch.autograd.grad(total, probe)[0].nan_to_num(0.0, 0.0, 0.0)
@@ -121,4 +138,4 @@ def tune(
         columns = program.spans[i].start + envelopes[i].columns
         places = torch.cat([columns, torch.full_like(columns[:, :1], program.width + i)], 1)
         rows.scatter_(2, places[:, None].expand_as(numbers), numbers.nan_to_num(0.0, 0.0, 0.0))
-    return Tuned(best, rows, free, coefficients)
+    return Tuned(best, rows, free, coefficients, member)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lipcheck import budget
-from lipcheck.proof.engine.relaxation import Relaxation
+from lipcheck.proof.engine.relaxation import Objective, Relaxation
 from lipcheck.proof.engine.slopes import SLOPES
 from lipcheck.proof.engine.tensors import Interval, take
 from lipcheck.proof.engine.tree import Cells
@@ -16,8 +16,8 @@ from lipcheck.proof.questions.cases import CaseDepth, Cases, as_mix
 from lipcheck.proof.questions.cells import CellRanges, SplitSpace
 from lipcheck.proof.questions.cuts import outputs_at
 from lipcheck.search.engine.branch import Assessment
-from lipcheck.search.engine.tune import tune
-from lipcheck.search.questions.assess import some_cells
+from lipcheck.search.engine.tune import Family, tune
+from lipcheck.search.questions.assess import is_unstable, some_cells
 from lipcheck.search.questions.feasibility import deepest_points
 from lipcheck.search.questions.scores import input_scores, line_losses, thresholds_of
 
@@ -25,7 +25,8 @@ from lipcheck.search.questions.scores import input_scores, line_losses, threshol
 def assess_depths(question: CaseDepth, cells: Cells, targets: Tensor, *, keeps_open: bool) -> Assessment:
     """`targets` has one for each cell. Without `keeps_open`, only cells within theirs get multipliers."""
     space, cases, output = question.space, question.cases[cells.root], question.space.program.output
-    found, (lo, hi) = question.enclosed(cells)
+    found = question.enclosed(cells)
+    lo, hi = found.lo, found.hi
     relaxation, seen = question.relaxed(lo, hi), dict[int, Tensor]()
     given, step = _shares(question, cases, relaxation)
     shares = as_mix(given)[:, None]
@@ -42,10 +43,9 @@ def assess_depths(question: CaseDepth, cells: Cells, targets: Tensor, *, keeps_o
     is_near = (depths - targets < budget.TUNING_REACH * losses.sum(1)) | (not found.values)
     if (tuned := (depths > targets) & is_near).any():
         own = question.relaxed(lo[tuned], hi[tuned], found.is_cut[tuned])
-        better, slopes[tuned] = _tuned(
-            question, cases[tuned], own, shares[tuned], sides[tuned], targets[tuned]
-        )
-        depths[tuned] = depths[tuned].minimum(_raised(better))
+        better, mix, tilts = _tuned(question, cases[tuned], own, shares[tuned], sides[tuned], targets[tuned])
+        rows = tuned.masked_scatter(tuned, is_better := _raised(better) < depths[tuned])
+        depths[rows], given[rows], slopes[rows] = (each[is_better] for each in (_raised(better), mix, tilts))
     if (
         found.output
         and (rows := (depths > targets) & (is_cut | (unstable <= budget.PROGRAMME_NEURONS))).any()
@@ -61,7 +61,7 @@ def assess_depths(question: CaseDepth, cells: Cells, targets: Tensor, *, keeps_o
         )
     is_kept = ((depths <= targets) | keeps_open)[:, None]
     matrices = {SLOPES: slopes, "shares": given * (given.shape[1] > 1), "limits": on_limits}
-    split = _split(space, CellRanges(lo, hi, found.is_cut, found.is_empty, found.values), losses)
+    split = _split(space, found, losses)
     y = space.program.run(points)[output]
     reached, best = (
         torch.stack([cases.values(each).amin(1) for each in y.unbind(1)]).nan_to_num(-torch.inf).max(0)
@@ -122,16 +122,26 @@ def _losses(space: SplitSpace, ranges: Interval, seen: dict[int, Tensor]) -> Ten
 
 def _tuned(
     question: CaseDepth, cases: Cases, relaxation: Relaxation, shares: Tensor, sides: Tensor, targets: Tensor
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The depths, and the shares and slopes that give them."""
     program, pushed = relaxation.program, None
     if sides[:, question.space.inputs.stop :].any():
         envelopes = relaxation.envelopes(program.output).items()
         pushed = {i: take(sides[:, program.spans[i]], each.columns)[:, None] for i, each in envelopes}
-    enough = (shares * cases.constants[:, None]).sum(2) - (targets - 1e-9 * (1 + targets.abs()))[:, None]
-    tuned = tune(
-        relaxation, cases.mixed(program.output, shares), budget.CASE_TUNING_STEPS, enough=enough, sides=pushed
-    )
-    return cases.depth(shares, tuned.bound, question.sizes)[:, 0], tuned.slopes[:, 0]
+
+    def mix(free: Tensor) -> Tensor:
+        return (shares.add(0.01).log() + free).softmax(2)
+
+    def mixed(free: Tensor) -> tuple[Objective, Tensor]:
+        own = mix(free)
+        return cases.mixed(program.output, own), -(own * cases.constants[:, None]).sum(2)
+
+    objective, enough = cases.mixed(program.output, shares), (1e-9 * (1 + targets.abs()) - targets)[:, None]
+    family = Family(shares.shape[2], budget.MIX_TUNING_RATE, mixed)
+    tuned = tune(relaxation, objective, budget.CASE_TUNING_STEPS, enough=enough, sides=pushed, family=family)
+    best = mix(tuned.member)
+    least = tuned.bound + (best * cases.constants[:, None]).sum(2)
+    return cases.depth(best, least, question.sizes)[:, 0], best[:, 0], tuned.slopes[:, 0]
 
 
 def _solved(
@@ -157,9 +167,11 @@ def _solved(
 def _split(space: SplitSpace, cells: CellRanges, losses: Tensor) -> tuple[Tensor, Tensor]:
     """Halving an input narrows every neuron a little, and a cut settles one."""
     thresholds, _ = thresholds_of(space, cells)
+    # A neuron that adds nothing to the lines may still hide that the cell is empty.
+    losses = losses + (1e-9 * losses.amax(1, keepdim=True) + 1e-200) * is_unstable(space, cells.lo, cells.hi)
     gains = budget.NEURON_FAVOUR * losses
     if cells.values:
-        gains[:, space.inputs] = input_scores(space, cells, losses)
+        gains[:, space.inputs] = input_scores(space, cells, losses, power=1)
     best, variable = gains.where((cells.lo < thresholds) & (thresholds < cells.hi), 0.0).max(1)
     return variable.where(best > 0, -1), thresholds.gather(1, variable[:, None])[:, 0]
 

@@ -49,12 +49,12 @@ def line_losses(polygon: Polygon, c: Tensor) -> tuple[Tensor, Tensor]:
     return gaps.maximum(-budget.FREE_SIDE * gaps), x.gather(0, vertex)[0]
 
 
-def input_scores(space: SplitSpace, cells: CellRanges, scores: Tensor) -> Tensor:
+def input_scores(space: SplitSpace, cells: CellRanges, scores: Tensor, power: int = 2) -> Tensor:
     """Each neuron's score, shared among t and the inputs by how much of its range is due to each."""
     count = space.inputs.stop
     total = 1e-250 * (cells.hi - cells.lo)[:, :count]
     for z, span in zip(cells.values[1:], space.layers, strict=True):
-        parts = (z.generators[:, :count] * z.radii[:, 0, :count, None]).square()
+        parts = (z.generators[:, :count] * z.radii[:, 0, :count, None]).abs() ** power
         total += (parts @ (scores[:, span] / (parts.sum(1) + 1e-200))[..., None])[..., 0]
     return total
 
