@@ -25,7 +25,7 @@ mutants: $(VENV)/.installed-dev
 
 # The peers go in without their dependencies, which would replace the torch under test.
 bench: $(VENV)/.installed-dev
-	$(BIN)/pip install -q --no-deps torchdeq eclipse-nn bound-propagation
+	$(BIN)/pip install -q --no-deps torchdeq eclipse-nn bound-propagation maraboupy
 	$(BIN)/python -m benchmarks
 
 samples: $(VENV)/.installed-dev

@@ -20,7 +20,7 @@ from lipcheck.graph import Graph
 from lipcheck.measurement.certifier import certifier_of
 from lipcheck.ops import Dense
 from lipcheck.options.settings import Settings
-from lipcheck.search.robustness.samples import Certifier
+from lipcheck.search.robustness.samples import Block, Certifier
 
 SAMPLES = Path(__file__).parents[1] / "sample_models"
 BISECTIONS = 6
@@ -66,11 +66,10 @@ def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
 
 
 def _decided(certifier: Certifier, x: Tensor, y: Tensor, radius: float) -> Tensor:
-    radii, _ = certifier.start(x.flatten(1), y, radius)
-    samples = ((radii.scores.values.argmax(1) == y) & (radii.proved < radius)).nonzero()[:, 0]
-    assert certifier.local
-    certifier.local.attempt(radii, samples, torch.full((len(samples),), radius, dtype=torch.float64))
-    return radii.proved >= radius
+    block = Block(certifier, x.flatten(1), y, radius)
+    list(block.start(lambda: False))
+    list(block.by_lines())
+    return block.radii.proved >= radius
 
 
 @torch.no_grad()
