@@ -149,26 +149,26 @@ LIPSDP_INFLATIONS = (0.004, 0.03, 0.2, 1.0, 4.0, 40.0)
 
 DECISION_WORK = 4e11
 """For one tree, without a timeout."""
-EXACT_ENTRIES = 2**15
-"""The weights that one pass in decimals may multiply."""
-MOST_EXACT_CELLS = 32
-"""In a batch."""
+CASE_SEARCH_SHARE = 0.75
+"""Of the time that is left. The rest is for the replay, which tunes nothing."""
+EXACT_ENTRIES, MOST_EXACT_CELLS = 2**15, 32
+"""The weights that one pass in decimals may multiply, and the cells of a batch that get such passes."""
 MOST_ENTRIES_BY_LINES = 16
 """A line of the Jacobian that is no longer gets a backward bound for each entry."""
 MIXING_STEPS, MIXING_RATE = 12, 2.0
+"""To mix a case's conditions by their lines."""
+CASE_TUNING_STEPS, MIX_TUNING_RATE, TUNING_REACH = 14, 0.7, 1.5
+"""A cell is tuned if it lacks less than that many times what its neurons' lines lose."""
 PROGRAMME_NEURONS = 4
-SEARCH_SHARE_OF_A_TREE = 0.1
-MOST_UNCONFIRMED = 24
-ROUNDS_TO_A_CLIMB = 8
-CASE_SEARCH_SHARE = 0.75
-CASE_TUNING_STEPS, MIX_TUNING_RATE = 14, 0.7
-TUNING_REACH = 1.5
-"""A cell is tuned if it lacks less than this share of what its neurons' lines lose."""
+"""A cell with no more unstable neurons gets a linear programme, as does one with a cut."""
 NEURON_FAVOUR = 0.7
+"""What a neuron's loss counts beside an input's share of all losses."""
 CASE_SEARCH = 2e9, 2048, 64, 40
 """For the inputs deepest in each case: the work, and the most samples, climbers and steps."""
-CONFIRMED_AT_ONCE = 4
-"""How many of a round's best violations the model itself is run on."""
+SEARCH_SHARE_OF_A_TREE, ROUNDS_TO_A_CLIMB = 0.1, 8
+"""That search is repeated as a tree grows, and climbs from the cells' points in between."""
+CONFIRMED_AT_ONCE, MOST_UNCONFIRMED = 4, 24
+"""The tries on the model itself for one suspect input, and the suspects after which a limit is given up."""
 
 # Trees for the longest row.
 
@@ -227,30 +227,37 @@ HOPELESS_LOSS = 4.0
 """A bound that loses this many times the margin is past saving."""
 FREE_SIDE = 0.2
 """How much a neuron's gap counts on the side where its slope can be tuned."""
-SEGMENT_SHARES = (-0.3, -0.08, -0.02, 0.0, 0.02, 0.08, 0.3)
-"""Where a smooth curve is cut, in shares of an entry's reach."""
-DUAL_STEPS, WIDENING_STEPS, CELL_DUAL_STEPS = 50, 6, 10
-DUAL_RATES, WARM_RATE = (0.15, 0.4, 0.1), 0.5
-"""For the slopes, the multipliers' logs and the shares that are kept. A cell's are slower by that factor."""
-FIRST_LOG = -1.0
-WIDENING, WIDENING_ROUNDS, WORTH_A_TREE = 2.0, 3, 0.9
-DUAL_ENTRIES = 2**19
-DUAL_HOPE = 30.0
-"""After k steps a pair is given up if it lacks this share of the radius over k^2."""
-DUAL_WORK, DUAL_TREE_WORK = 1e12, 1e11
-"""For one sample at one radius, and for one tree."""
-FIRST_RADII_GRACE = 15.0
-"""Seconds that the global radii get in any case."""
+MOST_DIRECTION_ENTRIES = 20_000_000
+LOOSE_PRODUCT = 30
+"""Past this many times the bound, the product of the layers is too coarse to carry roundoff."""
+ROUNDOFF_TRIALS, FIRST_ROUNDOFF_BALL, WORTH_A_TRIAL = 6, 1.25, 0.03
+RADII_GRACE, MOST_RADII_GRACE = 2.5, 15.0
+"""The global radii get so many times the timeout, up to so many seconds."""
 LINES_WORK, WIDENING_LINES_WORK = 2e8, 1e7
 """Beside the dual, a sample gets lines if they cost no more: at the radius asked for, and at others."""
 LOOSE_RADII = 0.2
 """Or if the global radii are below this share of the distances to a flip."""
 SAMPLES_WORK = 2e10
 """For lines, between two reports of progress."""
-MOST_DIRECTION_ENTRIES = 20_000_000
-LOOSE_PRODUCT = 30
-"""Past this many times the bound, the product of the layers is too coarse to carry roundoff."""
-ROUNDOFF_TRIALS, FIRST_ROUNDOFF_BALL, WORTH_A_TRIAL = 6, 1.25, 0.03
+
+# The dual on l2 balls.
+
+DUAL_WORK, DUAL_TREE_WORK = 1e12, 1e11
+"""For one sample at one radius, and for one tree."""
+DUAL_ENTRIES = 2**19
+"""The neurons of a batch."""
+SEGMENT_SHARES = (-0.3, -0.08, -0.02, 0.0, 0.02, 0.08, 0.3)
+"""Where a smooth curve is cut, in shares of an entry's reach."""
+DUAL_STEPS, WIDENING_STEPS, CELL_DUAL_STEPS = 50, 6, 10
+DUAL_RATES, WARM_RATE = (0.15, 0.4, 0.1), 0.5
+"""For the slopes, the multipliers' logs and the shares that are kept. A cell's are slower by that factor."""
+FIRST_LOG = -1.0
+DUAL_HOPE = 30.0
+"""After k steps a pair is given up if it lacks this share of the radius over k^2."""
+WIDENING, WIDENING_ROUNDS = 2.0, 3
+"""Each round tries so many times the radius that is proved."""
+WORTH_A_TREE = 0.9
+"""The share of the radius that the dual must prove alone."""
 
 # The ellipsoid of a whole network. A capacity is (width, entries, unrolled), as in the planner's `Capacity`.
 

@@ -39,6 +39,16 @@ BoxLimits = dict[str | int, tuple[float, float]]
 """A box, by the inputs that it limits. A number as a key stands for a further condition, in `cuts`."""
 
 
+@dataclass(frozen=True)
+class Declared:
+    """A tensor of version 2. `node` is its name in the model, if the file gives one."""
+
+    is_input: bool
+    name: str
+    shape: tuple[int, ...]
+    node: str | None
+
+
 @dataclass(frozen=True, eq=False)
 class Hull:
     lo: Tensor
@@ -49,6 +59,7 @@ class Hull:
     notices: tuple[str, ...]
     """How the hull is larger than the property's own region."""
     region: Polytopes
+    declared: tuple[Declared, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +81,7 @@ class Property:
     outputs: int
     """How many the file declares."""
     digest: str
+    declared: tuple[Declared, ...]
 
 
 def read_vnnlib(path: Path) -> Hull:
@@ -104,6 +116,7 @@ class _Assertions:
     def __init__(self, forms: Iterable[SExpression]) -> None:
         self.inputs: dict[str, None] = {}
         self.outputs: dict[str, None] = {}
+        self.declared: list[Declared] = []
         self.hidden: set[str] = set()
         self.variables: set[str] = set()
         self.cuts: list[tuple[dict[str, float], float, bool]] = []
@@ -137,8 +150,11 @@ class _Assertions:
 
     def _declare_network(self, parts: list[SExpression | str]) -> None:
         self.networks += 1
-        for head, (name, _, shape, *_) in map(split, parts):
+        for head, (name, _, shape, *node) in map(split, parts):
             sizes = [int(size) for size in re.findall(r"[0-9]+", str(shape))[:64]]
+            if head in ("declare-input", "declare-output"):
+                own = " ".join(map(str, node)).strip('"') or None
+                self.declared.append(Declared(head == "declare-input", str(name), tuple(sizes), own))
             self._spend(4 * (math.prod(sizes) + sum(sizes)))
             for index in itertools.product(*([str(i) for i in range(size)] for size in sizes)):
                 entry = f"{name}[{','.join(index)}]" if index else str(name)
@@ -170,7 +186,14 @@ class _Assertions:
             f"The range is the hull of the {count} boxes in {name}.": count > 1,
             f"The range is a hull: conditions of {name} on several inputs are left out.": self.relaxed,
         }
-        return Hull(lo, hi, is_box, tuple(text for text in notices if notices[text] and not is_box), region)
+        return Hull(
+            lo,
+            hi,
+            is_box,
+            tuple(text for text in notices if notices[text] and not is_box),
+            region,
+            tuple(each for each in self.declared if each.is_input),
+        )
 
     def _cases(self) -> tuple[dict[str, int], Tensor, Tensor, list[list[int]]]:
         """The inputs' places. Then, for each box that holds anything, its ends and its further conditions."""
@@ -335,7 +358,17 @@ class _WholeAssertions(_Assertions):
         ]
         index, weights = torch.tensor(padded, dtype=torch.float64)[chosen].unbind(3)
         constants, is_strict = torch.tensor([row[1:] for row in rows], dtype=torch.float64)[chosen].unbind(2)
-        return Property(lo, hi, index.long(), weights, constants, is_strict.bool(), len(outputs), digest)
+        return Property(
+            lo,
+            hi,
+            index.long(),
+            weights,
+            constants,
+            is_strict.bool(),
+            len(outputs),
+            digest,
+            tuple(self.declared),
+        )
 
 
 def _limit(name: str, relation: str, edge: float) -> BoxLimits:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lipcheck import deadline
+from lipcheck import budget, deadline
 from lipcheck.errors import ModelError, UsageError
 from lipcheck.formats.model import Model
 from lipcheck.formats.running import Run, as_it_runs
@@ -83,4 +83,5 @@ def certifier_of(model: Model, settings: Settings, x: Tensor, y: Tensor) -> Cert
         input_units(scored, settings) if scales else exact(1.0),
         scale,
     )
-    return Certifier(margins, runtime, effort, (*scoring.assumptions, *margins.deviations.assumptions))
+    grace = min(budget.MOST_RADII_GRACE, max(budget.GRACE, budget.RADII_GRACE * (settings.timeout or 0.0)))
+    return Certifier(margins, runtime, effort, (*scoring.assumptions, *margins.deviations.assumptions), grace)

@@ -25,10 +25,14 @@ from lipcheck.measurement.problem import (
     output_units,
     problem_of,
 )
+from lipcheck.ops import Activation
 from lipcheck.ops.implicit.patience import briefly
+from lipcheck.ops.shifted import Shifted
 from lipcheck.options.arrays import shapes_of
+from lipcheck.options.ranges import require_declared
 from lipcheck.options.settings import Settings
 from lipcheck.proof.certificate import Certificate
+from lipcheck.proof.defined import in_the_way
 from lipcheck.proof.problem import Problem, Region
 from lipcheck.proof.questions.cases import Cases
 from lipcheck.proof.questions.gains import SlopeSplits, slope_bounds
@@ -82,6 +86,7 @@ def require_fitting(model: Model, settings: Settings, prop: Property) -> None:
                 f"{shapes_of(values)}. Give the property that belongs to this model.",
                 "property",
             )
+    require_declared(prop.declared, graph, "property")
 
 
 @torch.inference_mode(False)
@@ -129,9 +134,7 @@ def output_ranges(
         return case_tree(asked, pilot, aims, torch.arange(len(cases)), for_figures=True)
 
     try:
-        least, most = (
-            depth_bounds(run.plain, cases, run.choices("output gains", run.plain, tree)).view(-1, 2).T
-        )
+        least, most = run.depths(run.plain, cases, run.choices("output gains", run.plain, tree)).view(-1, 2).T
         found = OutputRanges(min=tuple((0.0 - least).tolist()), max=tuple((most + 0.0).tolist()))
     except NoBound:
         found = None
@@ -185,6 +188,13 @@ class _Run:
 
         return Choices(answer, effort.device, place)
 
+    def depths(self, problem: Problem, cases: Cases, choices: Choices) -> Tensor:
+        """The step that marks a missing bias may lie past the cut of `until`. Raises NoBound."""
+        nodes = self.model.graph.nodes if self.model.graph else ()
+        if any(isinstance(node.op, Activation) and isinstance(node.op.curve, Shifted) for node in nodes):
+            raise NoBound("unsupported", "the file lacks biases")
+        return depth_bounds(problem, cases, choices)
+
     def original(self, problem: Problem, run: Callable[[Tensor], Tensor]) -> Original:
         return Original(problem, lambda *given: self.native().rounded(*given), run)
 
@@ -203,7 +213,7 @@ class _Run:
         places = [(2 * each.output, 2 * each.output + 1) for each in requirements]
         limits = _limits(len(cases), requirements, places, confirm)
         choices = self.choices("outputs", self.plain, partial(_decisive_tree, limits, True))
-        return _decisions(partial(depth_bounds, self.plain, cases, choices), requirements, places, limits)
+        return _decisions(partial(self.depths, self.plain, cases, choices), requirements, places, limits)
 
     def slopes(self, requirements: Sequence[Requirement]) -> list[Decision]:
         problem, original = problem_of(self.model, self.settings), self.original(self.plain, self.function)
@@ -233,7 +243,7 @@ class _Run:
             for node, why in obstacles.items():
                 unknown = torch.full((2, self.width, inputs), math.inf, dtype=torch.float64)
                 choices.at("tree").ask(SlopeSplits(problem, partial(_raise, why), unknown))
-                raise NoBound(why.status, f"{node.name} ({node.op.label}) has no bound: {why.reason}")
+                raise in_the_way(node, why)
             known = upper_bound(
                 problem, layerwise, gains, choices, tuned=self.settings.tight or bool(self.replaying)
             ).bound
@@ -259,7 +269,7 @@ class _Run:
         limits = Limits(len(cases), [(case, _BELOW_ZERO, 0) for case in range(len(cases))], confirm)
         choices = self.choices("property", problem, partial(_decisive_tree, limits, False))
         try:
-            holds = bool((depth_bounds(problem, cases, choices) < 0).all())
+            holds = bool((self.depths(problem, cases, choices) < 0).all())
         except NoBound as obstacle:
             holds, limits.obstacle = False, obstacle.reason
         return _decision(holds, limits, 0)

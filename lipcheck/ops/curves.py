@@ -84,7 +84,16 @@ class Curve:
         if not callable(slope):
             return Box.of(slope, slope)
         first, last = slope(start), slope(end)
-        return Box.of(first.minimum(last), first.maximum(last)).widened(_LIBRARY_ERROR, self.noise)
+        slopes = Box.of(first.minimum(last), first.maximum(last))
+        wide = slopes.widened(_LIBRARY_ERROR, self.noise)
+        if any(self.turns):  # Those are only known roughly.
+            return wide
+        # Between turns f keeps its direction, which any slope that is clear of the noise shows.
+        is_monotone = (start >= 0) | (end <= 0) | (not self.turns)
+        rises, falls = is_monotone & (slopes.hi > 2 * self.noise), is_monotone & (slopes.lo < -2 * self.noise)
+        return Box(
+            wide.lo.where(~rises | falls, wide.lo.relu()), wide.hi.where(~falls | rises, wide.hi.clamp(max=0))
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from zipfile import is_zipfile
@@ -22,6 +24,7 @@ from lipcheck.options.arrays import as_numbers, broadcasts, one_for_each, read_n
 
 if TYPE_CHECKING:
     from lipcheck.formats.polytopes import Polytopes
+    from lipcheck.formats.vnnlib import Declared
 
 _FORMS = "Give LO,HI such as 0,1 or [0,-5],[1,5], an .npz file with arrays lo and hi, or a .vnnlib file."
 _END = r"\[[^\[\]]*\]|[^\[\],]+"
@@ -34,6 +37,7 @@ class PropertyBox(Box):
     assumptions: tuple[str, ...]
     members: Polytopes | None
     """The property's own region, where that is less than the box."""
+    declared: Sequence[Declared] = ()
 
 
 def read_range(given: Any, names: Sequence[str] | None = None) -> Box:
@@ -44,7 +48,9 @@ def read_range(given: Any, names: Sequence[str] | None = None) -> Box:
         from lipcheck.formats.vnnlib import read_vnnlib
 
         hull = read_vnnlib(Path(given))
-        return _checked(PropertyBox(hull.lo, hull.hi, hull.notices, None if hull.is_box else hull.region))
+        return _checked(
+            PropertyBox(hull.lo, hull.hi, hull.notices, None if hull.is_box else hull.region, hull.declared)
+        )
     if is_file:
         given = list(read_npz(given, ["lo", "hi"]).values())
     ends = _split_ends(given) if isinstance(given, str) else given
@@ -117,8 +123,41 @@ def input_boxes(box: Box | None, graph: Graph) -> dict[Value, Box]:
             f"{shapes_of(graph.inputs)}. Give the property that belongs to this model.",
             "input_range",
         )
+    if isinstance(box, PropertyBox):
+        require_declared(box.declared, graph, "input_range")
     los, his = (one_for_each(end, graph.inputs, "The input range") for end in (box.lo, box.hi))
     return dict(zip(graph.inputs, map(Box, los, his), strict=True))
+
+
+def require_declared(declared: Sequence[Declared], graph: Graph, option: str) -> None:
+    """A property's tensors go by their order, so their shapes and any names must agree with that.
+
+    Axes of length 1 do not change the order of entries, and nor does flattening.
+    """
+    known = {value.name: (value,) for value in (*graph.inputs, *graph.outputs)} | dict(graph.names)
+    for is_input, values in ((True, graph.inputs), (False, graph.outputs)):
+        own = [each for each in declared if each.is_input == is_input]
+        if not own or (len(own) == 1 and not own[0].node and len(_long_axes(own[0].shape)) <= 1):
+            continue
+        what, listed = "inputs" if is_input else "outputs", [f"'{each.name}' {each.shape}" for each in values]
+        for each, value in zip_longest(own, values):
+            axes = [_long_axes(tensor.shape) for tensor in (each, value) if tensor]
+            is_flat = len(axes) == 2 and math.prod(axes[0]) == math.prod(axes[1]) and min(map(len, axes)) <= 1
+            is_alike = is_flat or (len(axes) == 2 and axes[0] == axes[1])
+            name = each and (each.node or each.name)
+            names_another = any(other in known.get(name or "", ()) and other is not value for other in values)
+            is_unknown = each and each.node and len(values) > 1 and value not in known.get(each.node, ())
+            if not is_alike or names_another or is_unknown:
+                given = ", ".join(f"'{each.node or each.name}' {each.shape}" for each in own)
+                raise SettingError(
+                    f"The property declares the {what} {given}, and the model has {', '.join(listed)}. "
+                    "Declare them in the model's order and shapes.",
+                    option,
+                )
+
+
+def _long_axes(shape: Shape) -> list[int]:
+    return [length for length in shape if length != 1]
 
 
 def held_entries(box: Box | None, shapes: Mapping[str, Shape]) -> set[int]:

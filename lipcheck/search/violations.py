@@ -41,7 +41,7 @@ class Original:
         """And which count as inside. An entry that is fixed at a decimal reaches the model rounded."""
         held = self.rounded(points.clamp(lo, hi), lo, hi)
         inside = held.clamp(lo, hi)
-        is_near = ((held - inside).abs() <= 2.0**-8 * inside.abs()).all(1)
+        is_near = ((held - inside).abs() <= torch.where(lo == hi, 2.0**-8, 2.0**-24) * inside.abs()).all(1)
         return held, is_near & held.isfinite().all(1) & self._domain.contains(inside)
 
     def _drawn_in(self, points: Tensor) -> Tensor:

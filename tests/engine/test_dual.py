@@ -141,7 +141,7 @@ def test_the_box_around_a_ball_counts():
 
 def test_a_tree_proves_what_the_dual_cannot_and_no_more():
     torch.manual_seed(1)
-    model = nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 3)).double()
+    model = nn.Sequential(nn.Linear(2, 6), nn.ReLU(), nn.Linear(6, 6), nn.ReLU(), nn.Linear(6, 3)).double()
     x = 0.1 * torch.randn(1, 2).double()
     starts = x + torch.randn(20_000, 2).double().renorm(2, 0, 1.0)
     whole, seen = posed(model, x, 1.0), (model(starts) - model(x))[:, :2].diff().amax(0, keepdim=True)
@@ -239,7 +239,7 @@ def test_a_clock_that_has_run_out_leaves_the_predictions_and_true_radii(samples,
     arguments = {"data": (digits["x"][:24], digits["y"][:24]), "radius": 0.05}
     whole = lipcheck.certify(samples / "mlp.onnx", **arguments)
     for grace, has_radii in ((100, True), (-1, False)):
-        monkeypatch.setattr(budget, "FIRST_RADII_GRACE", grace)
+        monkeypatch.setattr(budget, "MOST_RADII_GRACE", grace)
         cut = lipcheck.certify(samples / "mlp.onnx", timeout=1e-9, **arguments)
         assert cut.predictions == whole.predictions and any("time ran out" in each for each in cut.notices)
         assert (max(cut.radii) > 0) == has_radii and (np.array(cut.radii) <= whole.attack_radii).all()

@@ -141,6 +141,7 @@ TIES = {
         None,
     ),
     "sorting": (rising(nn.Linear(1, 16), Lambda(lambda x: x.sort(1).values), nn.Linear(16, 1)), None),
+    "square": (Lambda(lambda x: x**2 + x**3), (0, 30)),
     "cancelling": (Lambda(lambda x: 0.3 * relu(x) - 0.3 * relu(x - 1)), (-2, 2)),
     "kink on a face": (nn.Sequential(linear_of([[0.7], [-0.7]]), nn.ReLU(), linear_of([[1, 1]])), (0, 1)),
 }
@@ -224,7 +225,72 @@ def test_version_2_and_what_cannot_be_checked():
             assert outcome in str(error)
 
 
-def test_a_file_without_its_last_bias_has_no_output_range():
+@pytest.mark.parametrize("until", [None, "w1", "w2"])
+def test_a_file_without_its_last_bias_has_no_output_range(until):
     np.savez("m.npz", w1=np.ones((2, 1)), w2=np.ones((1, 2)))
-    (check,) = lipcheck.check("m.npz", arch="chain:tanh", output_range={"0": (-9, 9)}).checks
+    (check,) = lipcheck.check("m.npz", arch="chain:tanh", output_range={"0": (-9, 9)}, until=until).checks
     assert check.verdict == "unproved" and "biases" in check.obstacle
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(1))
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        Lambda(lambda x: 1e4 * x if x.max() > 50 else x),
+        Lambda(lambda x: x * x.sum().item()),
+        Counting().eval(),
+        Lambda(lambda x: (x - 65).log().tanh()),
+        Lambda(lambda x: (-x).sqrt().sigmoid()),
+        Lambda(lambda x: (x - 65) / (x - 65).norm()),
+    ],
+)
+def test_one_trace_or_a_nan_proves_no_range(model):
+    limits = {"output_range": {"0": (-1000, 1000)}, "property": written("(>= Y_0 1000)", 1, 1, (60, 70))}
+    assert "pass" not in verdicts(model, input_range=(60, 70), **limits)
+    assert lipcheck.estimate(model, input_shape=(1, 1), input_range=(60, 70), gains=True).outputs is None
+
+
+@pytest.mark.parametrize(
+    ("declared", "fits"),
+    [
+        ([("A", "1,2,3", '"z"'), ("B", "6", '"a"')], True),
+        ([("A", "6", ""), ("B", "1,2,3", "")], True),
+        ([("A", "1,2,3", '"a"'), ("B", "1,2,3", '"z"')], False),
+        ([("a", "1,2,3", ""), ("z", "1,2,3", "")], False),
+        ([("A", "1,2,3", '"z"'), ("B", "1,2,3", '"b"')], False),
+        ([("A", "1,3,2", ""), ("B", "1,2,3", "")], False),
+        ([("A", "4", ""), ("B", "8", "")], False),
+    ],
+)
+def test_declared_tensors_must_be_the_model_s(declared, fits):
+    class Difference(nn.Module):
+        def forward(self, z, a):
+            return (z - a)[:, 0, :1]
+
+    lines = [f"(declare-input {name} float32 [{shape}] {node})" for name, shape, node in declared]
+    lines = ["(declare-network f", *lines, "(declare-output Y float32 [1]))(assert (>= Y[0] 2))"]
+    for name, shape, _ in declared:
+        places = np.ndindex(*map(int, shape.split(",")))
+        lines += [f"(assert (<= 0 {name}[{','.join(map(str, place))}] 1))" for place in places]
+    Path("p.vnnlib").write_text("".join(lines))
+    for options in ({"property": "p.vnnlib"}, {"input_range": "p.vnnlib", "max_bound": 2}):
+        if fits:
+            assert lipcheck.check(Difference(), input_shape=[(1, 2, 3)] * 2, **options).passed
+        else:
+            with pytest.raises(lipcheck.LipcheckError, match="declares the inputs"):
+                lipcheck.check(Difference(), input_shape=[(1, 2, 3)] * 2, **options)
+
+
+def test_a_witness_that_the_dtype_rounds_out_of_the_range_is_none():
+    assert verdicts(linear_of([[1]]).half(), input_range=(1000.1, 1000.2), output_range={"0": (0, 5)}) == [
+        "unproved"
+    ]

@@ -102,7 +102,11 @@ class SplitSpace:
         return self.follows_values and self.program.backward_work <= budget.CELL_WORK
 
     def slopes(self, lo: Tensor, hi: Tensor) -> list[Interval]:
-        """Each elementwise step's, for a row of the variables' ranges in each cell."""
+        """Each elementwise step's, for a row of the variables' ranges in each cell.
+
+        Those of an empty cell can lie anywhere, even past a pole.
+        """
+        lo, hi = lo.clamp(self.lo, self.hi), hi.clamp(self.lo, self.hi)
         return [
             rule.slopes(lo[:, span], hi[:, span]) for rule, span in zip(self.rules, self.layers, strict=True)
         ]

@@ -13,8 +13,7 @@ from torch import Tensor
 from lipcheck import budget
 from lipcheck.graph import Choices, NoBound, Unproved
 from lipcheck.graph.choices import entry
-from lipcheck.ops import Activation
-from lipcheck.ops.shifted import Shifted
+from lipcheck.proof.defined import require_defined
 from lipcheck.proof.engine.decimals import exact_ranges
 from lipcheck.proof.engine.program import Program
 from lipcheck.proof.engine.relaxation import Objective
@@ -39,9 +38,8 @@ class CaseSplits:
 
 def depth_bounds(problem: Problem, cases: Cases, choices: Choices) -> Tensor:
     """One for each case, whose box must lie in the region. Raises NoBound if the outputs are not known."""
-    if any(isinstance(n.op, Activation) and isinstance(n.op.curve, Shifted) for n in problem.graph.nodes):
-        raise NoBound("unsupported", "the file lacks biases")
     ranges, device = value_ranges(problem, choices.at("ranges")), choices.device
+    require_defined(problem, ranges, choices.at("defined"))
     boxes = [(ranges.boxes[value], value.shape) for value in problem.graph.outputs]
     lo, hi = torch.cat(
         [torch.stack([box.lo.expand(s), box.hi.expand(s)]).reshape(2, -1) for box, s in boxes], 1

@@ -75,8 +75,14 @@ class Outcome:
 
 class Certifier:
     def __init__(
-        self, margins: GlobalMargins, runtime: Runtime, effort: Effort, assumptions: tuple[str, ...]
+        self,
+        margins: GlobalMargins,
+        runtime: Runtime,
+        effort: Effort,
+        assumptions: tuple[str, ...],
+        grace: float,
     ) -> None:
+        """The global radii get `grace` seconds, whatever the clock says."""
         self.classifier, self.margins, self.runtime = margins.classifier, margins, runtime
         self.effort, self.assumptions, graph = effort, assumptions, margins.classifier.graph
         self.factor = budget.TIGHT_RADII if effort.tight else 1
@@ -84,6 +90,7 @@ class Certifier:
             1, budget.PASS_ENTRIES // sum(v.size for v in (*graph.inputs, *(n.output for n in graph.nodes)))
         )
         self.notices: tuple[str, ...] = ()
+        self.grace = grace
 
     @cached_property
     def rounds(self) -> RoundSearch | None:
@@ -137,7 +144,7 @@ class Certifier:
         samples, certified, grace = (
             sum(len(x) for x, _ in parts),
             [0] * len(parts),
-            time.monotonic() + budget.FIRST_RADII_GRACE,
+            time.monotonic() + self.grace,
         )
 
         def is_late() -> bool:
