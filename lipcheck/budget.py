@@ -153,6 +153,8 @@ CASE_SEARCH_SHARE = 0.75
 """Of the time that is left. The rest is for the replay, which tunes nothing."""
 EXACT_ENTRIES, MOST_EXACT_CELLS = 2**15, 32
 """The weights that one pass in decimals may multiply, and the cells of a batch that get such passes."""
+SLIVER = 1e-9
+"""A neuron whose range passes a kink by less than this share of it gets such a pass."""
 MOST_ENTRIES_BY_LINES = 16
 """A line of the Jacobian that is no longer gets a backward bound for each entry."""
 MIXING_STEPS, MIXING_RATE = 12, 2.0

@@ -32,5 +32,7 @@ def near_output(node: Node, near: Mapping[Value, Near], gains: Sequence[Decimal]
     )
     if not (centre := node.op.image(site)).is_finite:
         return None
-    radius = total(times(gain, x.radius.item()) for gain, x in zip(gains, inputs, strict=True))
-    return Near(centre, exact(float_above(radius))) if float_above(radius) < float("inf") else None
+    radius = exact(
+        float_above(total(times(gain, x.radius.item()) for gain, x in zip(gains, inputs, strict=True)))
+    )
+    return Near(centre, radius) if radius.isfinite() else None

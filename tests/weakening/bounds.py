@@ -35,6 +35,7 @@ NO_BOUNDS = {
     "proof.ellipsoid.spaces Torus.shares": "weights of a sum",
     "proof.engine.polygons Polygon.slopes": "any slopes will do, as the offsets are found from them",
     "proof.questions.cells SplitSpace.roots": "cells, which are numbered by where their ends are not 0",
+    "proof.questions.cases Cases.values": "those at one point, for a search",
     "spectral.cholesky factor_below": "a Cholesky factor",
 }
 """Functions whose name or type suggests a bound, with what they return instead."""

@@ -54,8 +54,8 @@ class Segments:
         segments, steepest, furthest = [], torch.zeros_like(centre[:, :1]), torch.zeros_like(centre)
         for start, end in pairwise(edges):
             base, slopes = centre.clamp(start, end), rule.slopes(start, end)
-            value, error = _value(rule, base)
-            furthest = furthest.maximum(error)
+            value, width = _value(rule, base)
+            furthest = furthest.maximum(width)
             steepest = steepest.maximum(magnitude(*slopes).amax(1, keepdim=True))
             for slope in slopes[: 1 if torch.equal(*slopes) else 2]:
                 offset = value - at_centre - slope * (base - centre)

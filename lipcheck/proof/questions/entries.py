@@ -40,7 +40,7 @@ class JacobianEntries(JacobianQuestion):
         """Past a range that ends at a kink, rounding would leave a sliver with the other slope."""
         found, neurons = super()._neuron_ranges(problem, ranges), self.program.neurons.values()
         slivers = (
-            (near > 0) & (near < 1e-9 * far.nan_to_num(posinf=1.0))
+            (near > 0) & (near < budget.SLIVER * far.nan_to_num(posinf=1.0))
             for step, (lo, hi) in zip(neurons, found, strict=True)
             for kink in step.rule.kinks
             for near, far in ((kink - lo, hi - kink), (hi - kink, kink - lo))
