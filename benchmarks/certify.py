@@ -20,7 +20,8 @@ from lipcheck.graph import Graph
 from lipcheck.measurement.certifier import certifier_of
 from lipcheck.ops import Dense
 from lipcheck.options.settings import Settings
-from lipcheck.search.robustness.samples import Block, Certifier
+from lipcheck.search.robustness.block import Block
+from lipcheck.search.robustness.samples import Certifier
 
 SAMPLES = Path(__file__).parents[1] / "sample_models"
 BISECTIONS = 6

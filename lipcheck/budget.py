@@ -237,8 +237,10 @@ RADII_GRACE, MOST_RADII_GRACE = 2.5, 15.0
 """The global radii get so many times the timeout, up to so many seconds."""
 LINES_WORK, WIDENING_LINES_WORK = 2e8, 1e7
 """Beside the dual, a sample gets lines if they cost no more: at the radius asked for, and at others."""
-LOOSE_RADII = 0.2
-"""Or if the global radii are below this share of the distances to a flip."""
+LOOSE_RADII, PROBES = 0.2, 8
+"""Or if the dual proves less than this share of the distance to a flip, on so many samples."""
+LINES_PATIENCE = 3
+"""Then they are given up once they have gained nothing on so many."""
 SAMPLES_WORK = 2e10
 """For lines, between two reports of progress."""
 

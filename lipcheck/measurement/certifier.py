@@ -23,7 +23,8 @@ from lipcheck.proof.ranges import value_ranges
 from lipcheck.proof.replay import bound_layers, gains_in
 from lipcheck.proof.scores import scoring_of
 from lipcheck.proof.transforms import with_input_units
-from lipcheck.search.robustness.samples import Certifier, Runtime
+from lipcheck.search.robustness.block import Runtime
+from lipcheck.search.robustness.samples import Certifier
 from lipcheck.search.searches import proposer_for
 
 

@@ -20,8 +20,8 @@ from lipcheck.progress import listen
 from lipcheck.proof.engine.dual import dual, read_from
 from lipcheck.proof.engine.spheres import Spheres
 from lipcheck.proof.questions.round_margins import RoundMargins, RoundShortfall
+from lipcheck.search.robustness.block import Block
 from lipcheck.search.robustness.dual import round_tree, tuned
-from lipcheck.search.robustness.samples import Block
 from tests.models import Lambda, linear_of
 from tests.seeds import seeds
 
