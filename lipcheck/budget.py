@@ -239,8 +239,8 @@ LINES_WORK, WIDENING_LINES_WORK = 2e8, 1e7
 """Beside the dual, a sample gets lines if they cost no more: at the radius asked for, and at others."""
 LOOSE_RADII, PROBES = 0.2, 8
 """Or if the dual proves less than this share of the distance to a flip, on so many samples."""
-LINES_PATIENCE = 3
-"""Then they are given up once they have gained nothing on so many."""
+LINES_PATIENCE, MOST_WIDENING_WORK = 3, 5e9
+"""Then they are given up once they have gained nothing on so many, and widen radii only up to that cost."""
 SAMPLES_WORK = 2e10
 """For lines, between two reports of progress."""
 

@@ -178,7 +178,7 @@ class Block:
         if rounds := self.certifier.rounds:
             yield from rounds.widen(self.radii, self.correct.nonzero()[:, 0], ceiling, self.radius)
         local = self._local(budget.WIDENING_LINES_WORK)
-        if local and not (rounds and count * local.work > budget.RADII_WORK * self.certifier.factor):
+        if local and not (rounds and local.work > budget.MOST_WIDENING_WORK * self.certifier.factor):
             local.widen(self.radii, ceiling, self.tried, self.losses, count)
             yield
 
