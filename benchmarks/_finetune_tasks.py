@@ -59,12 +59,10 @@ def _digits(name: str) -> tuple[Tensor, Tensor]:
 
 def classifier() -> Task:
     """The sample digits."""
-    (x, y), (test_x, test_y), model, target = (
-        _digits("digits_train"),
-        _digits("digits"),
-        _mlp(64, 48, 10),
-        5.0,
-    )
+    x, y = _digits("digits_train")
+    test_x, test_y = _digits("digits")
+    model = _mlp(64, 48, 10)
+    target = 5.0
     train(model, x, lambda net, rows: nn.functional.cross_entropy(net(x[rows]), y[rows]), 500, 1e-2)
 
     def by_bound(candidate: nn.Module) -> float:

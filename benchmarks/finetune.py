@@ -32,10 +32,8 @@ class Scaled(nn.Module):
 
 
 def _loss(task: Task) -> Loss:
-    graph, wanted = (
-        lipcheck.load(task.model, input_shape=task.shape).graph,
-        task.model(task.x).detach().flatten(1),
-    )
+    graph = lipcheck.load(task.model, input_shape=task.shape).graph
+    wanted = task.model(task.x).detach().flatten(1)
     if task.labels is None:
         objective = keep_outputs(graph, task.x, wanted)
     else:

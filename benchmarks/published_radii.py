@@ -54,10 +54,8 @@ def rows() -> Iterator[Row]:
     if not (folder := os.environ.get("LIPCHECK_DATA")):
         return
     for name, (file, images, radius, published) in MODELS.items():
-        model, images_file = (
-            Path(folder, f"l2_{file}.onnx").resolve(),
-            Path(folder, f"l2_{images}_200.npz").resolve(),
-        )
+        model = Path(folder, f"l2_{file}.onnx").resolve()
+        images_file = Path(folder, f"l2_{images}_200.npz").resolve()
         with np.load(images_file) as stored:
             data = stored["pixels"] / np.float32(255), stored["y"]
         for tight in (False, True):

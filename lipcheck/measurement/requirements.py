@@ -122,7 +122,7 @@ def decide_requirements(
 def output_ranges(
     model: Model, settings: Settings, replaying: Certificate | None
 ) -> tuple[OutputRanges | None, Decided]:
-    """For `gains` on a region. With a gap, each end comes within that share of its size and range."""
+    """For `gains` on a region. With a gap, the two ends share that much of its size or range."""
     run = _Run(model, settings, replaying)
     cases = run.ends
 
@@ -145,7 +145,7 @@ class _OutputGap(Gap):
     @property
     def sizes(self) -> Tensor:
         ends = self.seen.view(-1, 2)
-        return ends.amax(1).minimum(ends.sum(1)).repeat_interleave(2)
+        return ends.amax(1).minimum(ends.sum(1)).repeat_interleave(2) / 2
 
 
 class _Run:
@@ -252,10 +252,8 @@ class _Run:
         return _decisions(bounds, requirements, places, limits)
 
     def of_property(self, prop: Property) -> Decision:
-        graph, cases = (
-            self.graph,
-            Cases(prop.lo, prop.hi, prop.index, prop.weights, prop.constants, prop.is_strict),
-        )
+        graph = self.graph
+        cases = Cases(prop.lo, prop.hi, prop.index, prop.weights, prop.constants, prop.is_strict)
         reads_inputs = bool((prop.index >= self.width).any())
         hull = zip(*(split_inputs(graph, end) for end in (prop.lo.amin(0), prop.hi.amax(0))), strict=True)
         region = Region({value: Box(*ends) for value, ends in zip(graph.inputs, hull, strict=True)})

@@ -81,10 +81,8 @@ class Original:
         ends = centres.repeat(2, 1, 1)
         ends[..., axis] += steps
         held, counts = self._held(ends.flatten(0, 1), box.lo, box.hi)
-        pairs, unit = (
-            held.view_as(ends).transpose(0, 1),
-            torch.zeros(sum(v.size for v in graph.outputs)).to(point),
-        )
+        pairs = held.view_as(ends).transpose(0, 1)
+        unit = torch.zeros(sum(v.size for v in graph.outputs)).to(point)
         runs = pairs[:, 1, axis] - pairs[:, 0, axis]
         counts = (
             counts.view(2, -1).all(0)

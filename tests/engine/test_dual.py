@@ -198,10 +198,8 @@ def test_radii_through_a_normalisation_come_near_the_linear_classifier_s(norm):
 def test_radii_and_flips_in_the_sensor_s_units(scale, norm, tmp_path):
     torch.manual_seed(0)
     weight, x = torch.randn(2, 12), torch.randn(10, 3, 2, 2)
-    model, units = (
-        nn.Sequential(nn.Flatten(), linear_of(weight)),
-        torch.tensor(scale).view(-1, 1, 1).expand(3, 2, 2),
-    )
+    model = nn.Sequential(nn.Flatten(), linear_of(weight))
+    units = torch.tensor(scale).view(-1, 1, 1).expand(3, 2, 2)
     y, gap = model(x).argmax(1), (weight[0] - weight[1]).double()
     truth = (x.flatten(1).double() @ gap).abs() / (gap * units.flatten()).norm(2 if norm == 2 else 1)
     radius, file = truth.sort().values[4:6].mean().item(), tmp_path / "w.npz"

@@ -20,10 +20,8 @@ def rendered(gains, format, **fields):
 
 @pytest.mark.parametrize("format", ["text", "markdown", "html", "junit"])
 def test_every_format_rounds_signed_ends_outward(format):
-    gains, outputs = (
-        gains_between((-1.23411, -math.inf), (7.654321, 0.0)),
-        OutputRanges(min=(-0.555551,), max=(0.333331,)),
-    )
+    gains = gains_between((-1.23411, -math.inf), (7.654321, 0.0))
+    outputs = OutputRanges(min=(-0.555551,), max=(0.333331,))
     text = rendered(gains, format, outputs=outputs, options={"input_names": ["speed", "gap"]})
     assert ("-1.235" in text or "-1.2342" in text) and ("7.655" in text or "7.6544" in text)
     assert all(each in text for each in ("-inf", "-0.55556", "0.33334", "speed"))

@@ -122,10 +122,8 @@ def dual(spheres: Spheres, c: Tensor, free: Free, limits: Mapping[int, Interval]
             found.steps[variable] = c.detach(), g.detach(), weight.detach(), m.detach()
         elif is_followed:
             expansion, (source,) = spheres.expansions[variable], program.opaque[variable][1]
-            pulled, penalties[source] = (
-                [(source, expansion.adjoint(c))],
-                penalties[source] + 2 * expansion.bend(c),
-            )
+            pulled = [(source, expansion.adjoint(c))]
+            penalties[source] = penalties[source] + 2 * expansion.bend(c)
             found.fixed = found.fixed + size * spheres.slips[variable]
         for source, g in pulled:
             pending[source] = pending[source] + g if source in pending else g

@@ -144,10 +144,8 @@ class Spheres:
             )
         if expansion is None:
             return None, _image(node, inputs)
-        (x,), self.expansions[variable] = (
-            inputs,
-            (expansion := expansion.map(lambda each: each.to(self.radii[0]))),
-        )
+        (x,) = inputs
+        self.expansions[variable] = (expansion := expansion.map(lambda each: each.to(self.radii[0])))
         self.slips[variable] = (2 * expansion.gain * x.drift + expansion.error * self.radii[sources[0]]) * (
             1 + self.error
         )

@@ -155,10 +155,8 @@ class CaseDepth(Question):
     def bound(self, cells: Cells) -> Tensor:
         found, given, cases = self.enclosed(cells), cells.multipliers, self.cases[cells.root]
         shares = as_mix(given["shares"])[:, None]
-        relaxation, objective = (
-            self.relaxed(found.lo, found.hi, found.is_cut),
-            cases.mixed(self.space.program.output, shares),
-        )
+        relaxation = self.relaxed(found.lo, found.hi, found.is_cut)
+        objective = cases.mixed(self.space.program.output, shares)
         least = relaxation.lower(objective)
         if given[SLOPES].any():
             least = least.maximum(lower_with(relaxation, objective, given[SLOPES][:, None]))

@@ -135,10 +135,8 @@ class SplitSpace:
             torch.cat([limits[0][side], *(found.ranges[i][side] for i in sources)], 1) for side in (0, 1)
         )
         assert found.forward
-        values, output = (
-            [found.forward.forms[i] for i in (0, *sources)],
-            found.forward.forms.get(program.output),
-        )
+        values = [found.forward.forms[i] for i in (0, *sources)]
+        output = found.forward.forms.get(program.output)
         return CellRanges(
             lo, hi, is_cut, is_empty | found.is_empty, values, None if self.for_slopes else output
         )

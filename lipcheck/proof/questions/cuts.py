@@ -57,10 +57,8 @@ def most_within_limits(
 
 def outputs_at(space: SplitSpace, cells: CellRanges, index: Tensor) -> Zonotope:
     """Some outputs of each cell, with all the symbols of its variables. The slack allows for sums of them."""
-    y, radii = (
-        cells.output,
-        max((z.radii for z in (*cells.values, cells.output) if z), key=lambda r: r.shape[2]),
-    )
+    y = cells.output
+    radii = max((z.radii for z in (*cells.values, cells.output) if z), key=lambda r: r.shape[2])
     assert y is not None
     slack = take(y.slack + 2 * (space.program.error + error_of(index.shape[1])) * y.magnitude, index)
     generators = pad(take(y.generators, index), (0, 0, 0, radii.shape[2] - y.generators.shape[1]))

@@ -64,10 +64,8 @@ class JacobianQuestion(Question):
         is_empty, lo = found.is_empty | (lo > hi).any(1), lo.minimum(hi)
         if found.values and refutations.any():
             is_empty |= is_refuted(space, found, refutations)
-        bounds, is_tuned = (
-            lo.new_full((len(lo), self.quantities), self.of_empty_cells),
-            torch.zeros_like(is_empty),
-        )
+        bounds = lo.new_full((len(lo), self.quantities), self.of_empty_cells)
+        is_tuned = torch.zeros_like(is_empty)
         if lipsdp.any() and self.layers and (is_tuned := ~is_empty & lipsdp.any(1)).any():
             multipliers = [lipsdp[is_tuned, span] for span in space.layers]
             bounds[is_tuned] = self.layers.bound(space.slopes(lo[is_tuned], hi[is_tuned]), multipliers)

@@ -39,10 +39,8 @@ def gain_table(
 
 def observed_gains(problem: Problem, proposer: Proposer) -> Tensor:
     """A row for each output and a column for each input. All 0 for a model that does not run."""
-    domain, width = (
-        Domain(problem, "cpu", proposer.effort.seed),
-        (problem.box.hi - problem.box.lo).nan_to_num(posinf=4.0),
-    )
+    domain = Domain(problem, "cpu", proposer.effort.seed)
+    width = (problem.box.hi - problem.box.lo).nan_to_num(posinf=4.0)
     ends, seen, places = extreme_slopes(problem, proposer)
     (slopes, side), none = ends.max(0), torch.zeros_like(ends[0])
     with suppress(LipcheckError):

@@ -83,10 +83,8 @@ def _settle_ties(
     excess, is_exact = excess_of(bounds, targets, scales), torch.zeros_like(bounds[:, :1])
     is_tied = ((excess > 0) & (excess < 1e-8)).any(1) & (excess < 1e-8).all(1)
     for cell in is_tied.nonzero()[: budget.MOST_EXACT_CELLS, 0].tolist():
-        bounds[cell], is_exact[cell] = (
-            bounds[cell].fmin(question.exactly(ranges[0][cell], ranges[1][cell])),
-            1,
-        )
+        bounds[cell] = bounds[cell].fmin(question.exactly(ranges[0][cell], ranges[1][cell]))
+        is_exact[cell] = 1
     return is_exact
 
 

@@ -92,10 +92,8 @@ def _shares(question: CaseDepth, cases: Cases, relaxation: Relaxation) -> tuple[
     if count == 1:
         return units[:, 0].clone(), torch.zeros_like(regions.centre)
     at_centre, c = relaxation.line(cases.mixed(question.space.program.output, units))
-    levels, rows = (
-        (cases.constants - at_centre).nan_to_num(1e100, 1e100),
-        (c * regions.reach[:, None]).nan_to_num(0.0, 0.0, 0.0),
-    )
+    levels = (cases.constants - at_centre).nan_to_num(1e100, 1e100)
+    rows = (c * regions.reach[:, None]).nan_to_num(0.0, 0.0, 0.0)
     sizes = rows.abs().sum(2)
     least, place = (levels + sizes).min(1, keepdim=True)
     best, scales = units[:, 0].scatter(1, 0 * place, 0.0).scatter(1, place, 1.0), sizes + levels.abs() + 1e-90

@@ -92,15 +92,11 @@ class Block:
         """Predictions, which no clock cuts, and the global bound's radii."""
         certifier, runtime = self.certifier, self.certifier.runtime
         own = runtime.predict(self.x)
-        self.notices, self.predictions = (
-            [_NO_RUNTIME] * (own is None),
-            runtime.emulate(self.x) if own is None else own,
-        )
-        self.correct, parts, x = (
-            self.predictions == self.y,
-            [],
-            self.x / runtime.units if runtime.units.dim() else self.x,
-        )
+        self.notices = [_NO_RUNTIME] * (own is None)
+        self.predictions = runtime.emulate(self.x) if own is None else own
+        self.correct = self.predictions == self.y
+        parts = []
+        x = self.x / runtime.units if runtime.units.dim() else self.x
         if is_late():
             return
         for some, labels in zip(x.split(certifier.batch), self.y.split(certifier.batch), strict=True):
@@ -183,11 +179,9 @@ class Block:
             yield
 
     def outcome(self, witnesses: bool) -> Outcome:
-        correct, runtime, notices = (
-            self.correct,
-            self.certifier.runtime,
-            self.notices + [_CUT_SHORT] * deadline.has_passed(),
-        )
+        correct = self.correct
+        runtime = self.certifier.runtime
+        notices = self.notices + [_CUT_SHORT] * deadline.has_passed()
         proved, flips, points = torch.zeros_like(self.tried), torch.full_like(self.tried, math.inf), self.x
         if self.blamed:
             proved, flips, points = self.radii.proved, self.attack.distance, self.attack.nearest.points
@@ -201,10 +195,8 @@ class Block:
             )
         if runtime.scale != 1:
             lower = proved / runtime.scale * (1 - error_of(1))
-            proved, flips = (
-                lower.clamp(min=self.asked).where(proved >= self.radius, lower),
-                flips / runtime.scale,
-            )
+            proved = lower.clamp(min=self.asked).where(proved >= self.radius, lower)
+            flips = flips / runtime.scale
         kept = [runtime.in_model_units(points[correct & (flips <= self.asked)])] if witnesses else []
         return Outcome(self.predictions.tolist(), proved.tolist(), flips.tolist(), kept, notices)
 

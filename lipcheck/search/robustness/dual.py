@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from lipcheck import budget, deadline
 from lipcheck.graph import Answer
 from lipcheck.proof.engine.dual import Dual, dual, free_widths, read_from
+from lipcheck.proof.engine.segments import Segments
 from lipcheck.proof.engine.tensors import Interval
 from lipcheck.proof.engine.tree import Cells
 from lipcheck.proof.questions.round_margins import FREE, RoundMargins, RoundShortfall
@@ -97,11 +98,9 @@ def tuned(
         state.free[:, program.width + 1 :: 2].clamp_(0, 1)
         if goes_on.float().mean() <= 0.8:
             rows = goes_on.nonzero()[:, 0]
-            state, own, cuts = (
-                state[rows],
-                own[rows],
-                cuts and {i: (lo[rows], hi[rows]) for i, (lo, hi) in cuts.items()},
-            )
+            state = state[rows]
+            own = own[rows]
+            cuts = cuts and {i: (lo[rows], hi[rows]) for i, (lo, hi) in cuts.items()}
     return kept.double().nan_to_num(0.0, 0.0, 0.0)
 
 
@@ -146,27 +145,15 @@ class _NoShortfall(Goal):
         program, steps = margins.spheres.program, budget.CELL_DUAL_STEPS
         free = tuned(margins, steps, start=self.start[cells.root] if start is None else start, limits=limits)
         found = dual(margins.spheres, margins.rows, read_from(program, free), limits)
-        bounds, gains, thresholds = (
-            margins.shortfall(found),
-            torch.zeros_like(cells.lo),
-            torch.zeros_like(cells.lo),
-        )
+        bounds = margins.shortfall(found)
+        gains = torch.zeros_like(cells.lo)
+        thresholds = torch.zeros_like(cells.lo)
         for i, numbers in found.steps.items():
-            segments, (lo, hi), span = margins.spheres.segments[i], limits[i], program.spans[i]
+            segments, span = margins.spheres.segments[i], program.spans[i]
             for kink in segments.kinks:
-                (left, _, below), (right, _, above) = (
-                    segments.lowest(*numbers, side) for side in ((lo, kink), (kink, hi))
-                )
-                # The relaxation mixes two low points, and a split forbids that.
-                mixed = numbers[2] * (right - kink) * (kink - left) / 2 + 1e-12 * numbers[0].abs() * (
-                    right - left
-                )
-                gain = mixed * (mixed / (mixed + (below - above).abs())) ** 4
-                gain = gain.where((lo < kink) & (kink < hi), 0.0).nan_to_num(0.0, 0.0, 0.0)
-                thresholds[:, span], gains[:, span] = (
-                    kink.where(gain > gains[:, span], thresholds[:, span]),
-                    gains[:, span].maximum(gain),
-                )
+                gain = _gain_of_a_split(segments, numbers, limits[i], kink)
+                thresholds[:, span] = kink.where(gain > gains[:, span], thresholds[:, span])
+                gains[:, span] = gains[:, span].maximum(gain)
         best, variable = gains.max(1)
         work = (steps + 4) * (len(bounds) * sum(program.works) + budget.TUNING_STEP_WORK)
         threshold = thresholds.gather(1, variable[:, None])[:, 0]
@@ -174,3 +161,13 @@ class _NoShortfall(Goal):
         return Assessment(
             bounds, variable.where(best > 0, -1), threshold, multipliers, work, start=free.float()
         )
+
+
+def _gain_of_a_split(segments: Segments, numbers: Sequence[Tensor], limits: Interval, kink: Tensor) -> Tensor:
+    """The relaxation mixes the lowest points on a kink's two sides if they are about as low."""
+    (c, g, before, after), (lo, hi) = numbers, limits
+    left, _, below = segments.lowest(c, g, before, after, (lo, kink))
+    right, _, above = segments.lowest(c, g, before, after, (kink, hi))
+    mixed = before * (right - kink) * (kink - left) / 2 + 1e-12 * c.abs() * (right - left)
+    gain = mixed * (mixed / (mixed + (below - above).abs())) ** 4
+    return gain.where((lo < kink) & (kink < hi), 0.0).nan_to_num(0.0, 0.0, 0.0)

@@ -86,5 +86,9 @@ class RoundSearch:
         for part in has_room.split(self.batch) if len(has_room) else ():
             if not deadline.has_passed():
                 margins = balls.margins(rows[part], rivals[part])
-                free = tuned(margins, steps, aims=aims[part].to(margins.room), gives_up=gives_up)
+                # A range that cuts the ball helps only at the whole radius.
+                is_whole = gives_up and not balls.spheres.regions.is_whole_ball
+                free = tuned(
+                    margins, steps, aims=None if is_whole else aims[part].to(margins.room), gives_up=gives_up
+                )
                 balls.use(rows[part], rivals[part], free)

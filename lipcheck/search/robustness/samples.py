@@ -91,11 +91,9 @@ class Certifier:
     ) -> list[Outcome]:
         """`count` samples share the work of widening."""
         blocks = [Block(self, x, y, radius) for x, y in parts]
-        samples, certified, grace = (
-            sum(len(x) for x, _ in parts),
-            [0] * len(parts),
-            time.monotonic() + self.grace,
-        )
+        samples = sum(len(x) for x, _ in parts)
+        certified = [0] * len(parts)
+        grace = time.monotonic() + self.grace
 
         def is_late() -> bool:
             return deadline.has_passed() and time.monotonic() > grace

@@ -130,10 +130,8 @@ def shares_of_a_radius(ask):
 def the_room_of_a_margin(ask):
     classifier, layerwise = margins._classifier(margins._linear, L2, ask)
     radii = Radii(classifier, margins.X, margins.Y, margins.EXACT_SCORES, tensor([[torch.inf, 0.0]]))
-    program, found = (
-        lowered_for_balls(layerwise, (), "cpu", 1e9),
-        GlobalMargins(classifier, layerwise, margins.Y, ask()),
-    )
+    program = lowered_for_balls(layerwise, (), "cpu", 1e9)
+    found = GlobalMargins(classifier, layerwise, margins.Y, ask())
     found.roundoff = lambda x, *_: (torch.zeros(len(x), 2, dtype=torch.float64), [])
     yield below(RoundBalls(radii, found, program, margins.Y, tensor([8.0])).room[0, 1], margins.MARGIN)
 
