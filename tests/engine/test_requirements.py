@@ -1,6 +1,9 @@
 """Limits on slopes and outputs, and properties, beside dense samples of the module itself."""
 
+import json
 import math
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +14,14 @@ from torch.nn.functional import max_pool1d, relu
 
 import lipcheck
 from lipcheck import budget
+from lipcheck.formats.vnnlib import read_property
+from lipcheck.measurement.requirements import decide_requirements
+from lipcheck.options.settings import Settings
 from lipcheck.proof.certificate import Certificate
+from lipcheck.requirements import Requirement
 from tests.models import Lambda, linear_of, random_mlp
+from tests.network.test_sharing import LIPCHECK, run_ranks
+from tests.second_device import second_device
 from tests.seeds import seeds
 
 INF = math.inf
@@ -293,4 +302,52 @@ def test_declared_tensors_must_be_the_model_s(declared, fits):
 def test_a_witness_that_the_dtype_rounds_out_of_the_range_is_none():
     assert verdicts(linear_of([[1]]).half(), input_range=(1000.1, 1000.2), output_range={"0": (0, 5)}) == [
         "unproved"
+    ]
+
+
+@pytest.mark.slow
+def test_verdicts_do_not_depend_on_the_device():
+    model, _, y, slopes = surface(0)
+    limits = [
+        Requirement(output=0, input=None, lo=-INF, hi=y[:, 0].max().item() + 0.05),
+        Requirement(output=0, input=1, lo=1.3 * slopes[:, 0, 1].min().item(), hi=INF),
+    ]
+    prop = read_property(Path(written(f"(and (>= Y_0 Y_1) (>= Y_1 {y.amin(1).max().item() + 0.05:.9f}))")))
+    loaded, settings = lipcheck.load(model), Settings.of(input_range=(-1, 1))
+    with torch.no_grad(), second_device() as name:
+        found = decide_requirements(loaded, replace(settings, device=name), limits, prop)
+    assert [each.verdict for each in (*found.decisions, found.of_property)] == ["pass"] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_ranks_share_the_trees(samples):
+    command = [
+        *LIPCHECK,
+        "check",
+        str(samples / "controller.pt"),
+        "--input-range",
+        "-1,1",
+        "--format",
+        "json",
+    ]
+    command += [
+        "--output-range",
+        "0=-2.5,2.5",
+        "--slope-range",
+        "0/*=-9,9",
+        "--decreasing",
+        "0",
+        "--timeout",
+        "60",
+    ]
+    command += ["--property", str(Path(written("(>= Y_0 2.5)", 2, 1)).resolve())]
+    (output, _, first), (silence, _, second) = run_ranks(command, command)
+    assert (first, second, silence) == (1, 1, "")
+    assert [each["verdict"] for each in json.loads(output)["checks"]] == [
+        "pass",
+        "pass",
+        "violated",
+        "pass",
+        "pass",
     ]
