@@ -1,4 +1,4 @@
-"""Certificates of format version 1 keep proving their claims."""
+"""Stored certificates keep proving their claims. All but that of the requirements are of version 1."""
 
 from pathlib import Path
 
@@ -37,6 +37,22 @@ def test_a_stored_tree_proves_its_claim_with_no_new_split(model, certificate, op
     monkeypatch.setattr("lipcheck.search.migration._Completion", None)
     report = lipcheck.verify(STORED / model, certificate=STORED / certificate, **options)
     assert report.passed and report.network.method == "branch and bound"
+
+
+REQUIREMENTS = {
+    "input_range": (-1, 1),
+    "output_range": {"0": (-2.2, 2.2)},
+    "slope_range": {"0/0": (-8.6, 8.6)},
+    "property": STORED / "torque.vnnlib",
+}
+
+
+def test_stored_proofs_of_requirements_verify(samples):
+    def passed(name):
+        checks = lipcheck.verify(samples / "controller.pt", certificate=STORED / name, **REQUIREMENTS).checks
+        return [check.verdict == "pass" for check in checks[1:]]
+
+    assert passed("requirements.npz") == [True] * 3 and passed("controller.npz") == [False] * 3
 
 
 def test_a_stored_tree_that_falls_short_is_grown(monkeypatch, samples):
