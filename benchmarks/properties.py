@@ -48,7 +48,6 @@ def _marabou(model: Path, prop: Path, truth: str) -> float | None:
     except subprocess.TimeoutExpired:
         return None
     verdict, seconds = done.stdout.split()[-2:]
-    print(model.name, prop.name, verdict, seconds, file=sys.stderr, flush=True)
     return min(float(seconds), LIMIT) if verdict == truth else None
 
 

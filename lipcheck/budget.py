@@ -161,6 +161,8 @@ MIXING_STEPS, MIXING_RATE = 12, 2.0
 """To mix a case's conditions by their lines."""
 CASE_TUNING_STEPS, MIX_TUNING_RATE, TUNING_REACH = 14, 0.7, 1.5
 """A cell is tuned if it lacks less than that many times what its neurons' lines lose."""
+FEWEST_TUNED_CELLS = 32
+"""In a batch, where the inputs are few."""
 PROGRAMME_NEURONS = 4
 """A cell with no more unstable neurons gets a linear programme, as does one with a cut."""
 NEURON_FAVOUR = 0.7

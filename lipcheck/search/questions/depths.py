@@ -41,7 +41,10 @@ def assess_depths(question: CaseDepth, cells: Cells, targets: Tensor, *, keeps_o
     sides = (cells.hi < space.hi).double() - (cells.lo > space.lo).double()
     is_cut, unstable = found.is_cut[:, space.inputs.stop :].any(1), losses.count_nonzero(1)
     is_near = (depths - targets < budget.TUNING_REACH * losses.sum(1)) | (not found.values)
-    if (tuned := (depths > targets) & is_near).any():
+    # A step of tuning costs the same for a few cells as for many, and a split of few inputs gains more.
+    has_few_inputs = bool(found.values) and len(space.free) <= budget.FEW_INPUTS
+    fewest = max(1, min(budget.FEWEST_TUNED_CELLS, question.batch // 8) * has_few_inputs)
+    if (tuned := (depths > targets) & is_near).sum() >= fewest:
         own = question.relaxed(lo[tuned], hi[tuned], found.is_cut[tuned])
         better, mix, tilts = _tuned(question, cases[tuned], own, shares[tuned], sides[tuned], targets[tuned])
         rows = tuned.masked_scatter(tuned, is_better := _raised(better) < depths[tuned])
