@@ -18,12 +18,12 @@ MODELS = {
     "CIFAR-10 CNN-A": ("cifar10_cnn_a", "cifar", 24 / 255, 49.0),
 }
 """The file, its images, the radius, and the certified accuracy that the paper reports."""
-FEW = 12
-"""Of the images, for the release, which takes seconds for each."""
+FEW = 40
+"""Of the images, for the release, which takes about a second for each."""
 
 
 def _certified(model: Path, images: Path, radius: float, count: int) -> float:
-    """Seconds for so many images, without the imports."""
+    """Seconds for so many images. A second call in the same process imports nothing."""
     import time
 
     import numpy as np
@@ -75,9 +75,9 @@ def rows() -> Iterator[Row]:
         yield Row(f"{name}: the proofs", "The attack", *_shares_of_time(model, data, radius), at_most=5)
         if "MLP" in name:
             continue
-        ours = isolated(_certified, model, images_file, radius, 200)[2]
+        ours = isolated(_certified, model, images_file, radius, 200, repeats=2)[2]
         with release(SECOND_RELEASE) as tree:
-            theirs = isolated(_certified, model, images_file, radius, FEW, tree=tree)[2]
+            theirs = isolated(_certified, model, images_file, radius, FEW, tree=tree, repeats=2)[2]
         yield Row(f"{name}: one image", SECOND_RELEASE, ours / 200, theirs / FEW, speedup=100)
     _, peak, seconds = isolated(_certified, model, images_file, radius, 2000)
     yield Row(f"{name}: 2,000 images", "10 times 200", seconds, 10 * ours, at_most=1.1)

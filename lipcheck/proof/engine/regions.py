@@ -90,6 +90,8 @@ class Regions:
 
     def steepest(self, rows: Tensor) -> Tensor:
         """A d in the region, up to rounding, at which a . d is about as large as it gets."""
+        if self.norm is L2 and self.is_whole_ball:
+            return (rows * (self.radius / length(rows))[..., None]).nan_to_num(0.0, 0.0, 0.0)
         room, sizes, radius = self._room(rows), rows.abs(), self.radius[:, None]
         if self.norm is L1:
             order = sizes.argsort(dim=-1, descending=True)
