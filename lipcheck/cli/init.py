@@ -42,6 +42,10 @@ def init(job: ModelJob) -> ReportPage:
     report = lipcheck.estimate(job.model, **options)
     limits = starting_limits(report, headroom)
     ranges = starting_ranges(report, headroom, _held(report, options))
+    if ranges and report.gains:
+        # Names fix the counts, so that a new input or output cannot go unchecked.
+        for side, count in (("input", len(report.gains.min[0])), ("output", len(report.gains.min))):
+            options.setdefault(f"{side}_names", list(map(str, range(count))))
     needs_trust = options.pop("trust", False) or not is_built_in(options.get("arch", "chain"))
     options.pop("device", None)  # The machine that runs the gate may have another.
     write_text(path, starter_text(path.parent, {"model": job.model, **options}, limits, ranges))

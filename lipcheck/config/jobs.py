@@ -81,12 +81,17 @@ def plan_jobs(model: Path | None, config_file: Path | None, flags: Mapping[str, 
     return [_with_flags(job, given) for job in jobs]
 
 
+def joined_requirements(first: Any, second: Any) -> Any:
+    """Two mappings, of which the second wins for one key, or two lists."""
+    return first | second if isinstance(first, dict) else [*dict.fromkeys(first + second)]
+
+
 def _with_flags(job: ModelJob, given: Mapping[str, Any]) -> ModelJob:
     """A flag about one entry replaces that entry's line alone, so the gate keeps its other requirements."""
     options, places = {**job.options, **given}, dict(job.places)
     for name in given.keys() & job.options.keys():
         filed, flagged = job.options[name], given[name]
-        options[name] = filed | flagged if isinstance(filed, dict) else [*dict.fromkeys(filed + flagged)]
+        options[name] = joined_requirements(filed, flagged)
         for key in [(name,), *((name, entry) for entry in flagged)]:
             places.pop(key, None)
     return replace(job, options=options, places=places)

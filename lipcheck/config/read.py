@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from lipcheck.config.document import Key, YamlFile, parse
+from lipcheck.config.jobs import REQUIREMENTS, joined_requirements
 from lipcheck.config.schema import ModelSettings, TopLevel
 from lipcheck.errors import UsageError
 
@@ -103,12 +104,15 @@ def _explain_unknown(name: str) -> str:
 
 
 def _entry(parsed: YamlFile, settings: ModelSettings, at: Key, shared: ModelEntry) -> ModelEntry:
-    """An explicit null takes back a shared setting."""
+    """An explicit null takes back a shared setting. Requirements add to the shared ones, as flags do."""
     own = {name: value for name, value in settings if name in settings.model_fields_set}
     places = {key: place for key, place in shared.places.items() if key[0] not in own}
     for name, value in own.items():
         for key in [(name,), *((name, glob) for glob in (value if isinstance(value, dict) else ()))]:
             places[key] = parsed.place((*at, *key))
+    for name in REQUIREMENTS:
+        if own.get(name) is not None and name in shared.options:
+            own[name] = joined_requirements(shared.options[name], own[name])
     options = {name: value for name, value in {**shared.options, **own}.items() if value is not None}
     return ModelEntry(options, places)
 

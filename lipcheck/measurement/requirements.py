@@ -193,6 +193,8 @@ class _Run:
         nodes = self.model.graph.nodes if self.model.graph else ()
         if any(isinstance(node.op, Activation) and isinstance(node.op.curve, Shifted) for node in nodes):
             raise NoBound("unsupported", "the file lacks biases")
+        if self.model.request.arch == "chain":
+            raise NoBound("unsupported", "a chain's steps are not known")
         return depth_bounds(problem, cases, choices)
 
     def original(self, problem: Problem, run: Callable[[Tensor], Tensor]) -> Original:

@@ -12,7 +12,7 @@ from lipcheck.ops.curves import Curve
 def refuse_to_run(*_inputs: object) -> NoReturn:
     raise ModelError(
         "The file lacks biases, so the network's outputs are not known. Store a bias for every layer, "
-        "of zeros where it has none."
+        "of zeros where it has none, and no other tensor."
     )
 
 

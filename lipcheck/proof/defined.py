@@ -4,8 +4,9 @@ A range alone does not show that: a last tanh bounds a NaN, and the trace of one
 """
 
 from lipcheck.graph import Choices, NoBound, Node
-from lipcheck.ops import Activation, Linear, MatMul, Mul
+from lipcheck.ops import Activation, Linear, MatMul, Mul, Sum
 from lipcheck.ops.decisions import Comparison, Ranking, Selection
+from lipcheck.proof.masks import adds_infinity
 from lipcheck.proof.problem import Problem
 from lipcheck.proof.ranges import Ranges
 from lipcheck.proof.replay import bound_layers
@@ -19,6 +20,10 @@ def require_defined(problem: Problem, ranges: Ranges, choices: Choices) -> None:
     solved = bound_layers(problem, choices) if any(node.op.kind == "implicit" for node in nodes) else None
     for place, node in enumerate(nodes):
         try:
+            if adds_infinity(node):
+                raise NoBound("unsupported", "it adds a constant that is not finite")
+            if isinstance(node.op, Sum) and node.op.mean and node.output.size and not node.inputs[0].size:
+                raise NoBound("unsupported", "it is the mean of no entries")
             if solved and node.op.kind == "implicit":
                 solved.gains(node)
             elif isinstance(node.op, Activation):

@@ -12,6 +12,7 @@ from lipcheck.graph import Choices, NoBound, Node, Unproved
 from lipcheck.ops import Weighted
 from lipcheck.ops.implicit import Body, Nested
 from lipcheck.proof.cost import multiplications
+from lipcheck.proof.masks import masks_behind_nan
 from lipcheck.proof.nearby import near_output
 from lipcheck.proof.ranges import Ranges
 from lipcheck.ranks import Job, run_all
@@ -56,6 +57,7 @@ def bound_nodes(ranges: Ranges, choices: Choices, bound_body: BodyBounder, *, sh
             l2[node] = NoBound("unsupported", UNPROVED)
         if ball := near_output(node, near, l2[node]):
             near[node.output] = ball
+    l2 |= dict.fromkeys(masks_behind_nan(ranges), NoBound("unsupported", "its infinity makes an output NaN"))
     return Layerwise(ranges.graph, ranges.boxes, l2, norms, near=near)
 
 

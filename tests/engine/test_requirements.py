@@ -14,6 +14,7 @@ from torch.nn.functional import max_pool1d, relu
 
 import lipcheck
 from lipcheck import budget
+from lipcheck.cli import run
 from lipcheck.formats.vnnlib import read_property
 from lipcheck.measurement.requirements import decide_requirements
 from lipcheck.options.settings import Settings
@@ -260,6 +261,9 @@ class Counting(nn.Module):
         Lambda(lambda x: (x - 65).log().tanh()),
         Lambda(lambda x: (-x).sqrt().sigmoid()),
         Lambda(lambda x: (x - 65) / (x - 65).norm()),
+        Lambda(lambda x: (x + torch.tensor([-INF])).softmax(1)),
+        Lambda(lambda x: (x + torch.tensor([-INF])).sin()),
+        Lambda(lambda x: (x[:, :0].mean(1) + x[:, 0]).tanh()),
     ],
 )
 def test_one_trace_or_a_nan_proves_no_range(model):
@@ -351,3 +355,34 @@ def test_ranks_share_the_trees(samples):
         "pass",
         "pass",
     ]
+
+
+def test_a_mask_that_hides_a_whole_row_leaves_no_bound():
+    for mask, status in (([0, -INF], "certified"), ([-INF, -INF], "unsupported")):
+        model = Lambda(lambda x, m=mask: (x + torch.tensor(m)).softmax(1))
+        assert lipcheck.estimate(model, input_shape=(1, 2)).network.status == status
+
+
+def test_a_table_may_be_added_anywhere_in_a_chain():
+    """For net(x + pos), the neurons are on in the whole range."""
+    layers = nn.Sequential(linear_of([[1.0]], [0]), nn.ReLU(), linear_of([[3.0]], [0])).state_dict()
+    torch.save({"pos": torch.full((1, 1), 90.0), **layers}, "m.pt")
+    options = {"arch": "chain:relu", "table": "pos", "input_range": (-2, -1)}
+    report = lipcheck.check("m.pt", max_bound=1, output_range={"0": (-1, 1)}, **options)
+    assert report.network.upper >= 3 and [each.verdict for each in report.checks] == ["unproved"] * 2
+
+
+def test_a_plain_chain_has_no_values():
+    torch.save({"0.weight": torch.ones(3, 2), "2.weight": torch.ones(1, 3)}, "m.pt")
+    options = {"arch": "chain", "until": "0", "input_range": (0, 0.1), "output_range": {"0": (-1, 1)}}
+    assert [each.verdict for each in lipcheck.check("m.pt", **options).checks] == ["unproved"]
+
+
+def test_a_config_keeps_its_shared_requirements_and_its_count_of_outputs(capsys):
+    torch.save(nn.Sequential(linear_of([[1.0]], [9])), "m.pt")
+    entry = "models:\n- model: m.pt\n  output_range: {'*': [-99, 99]}\n"
+    Path("two.yaml").write_text("input_range: [-1, 1]\noutput_range: {'0': [-3, 3]}\n" + entry)
+    assert run(["check", "--config", "two.yaml"]) == 1
+    assert run(["init", "m.pt", "--gains", "--input-range", "-1,1"]) == run(["check"]) == 0
+    torch.save(nn.Sequential(linear_of([[1.0], [0.0]], [9, 1e6])), "m.pt")
+    assert run(["check"]) == 2 and "--output-names" in capsys.readouterr().err

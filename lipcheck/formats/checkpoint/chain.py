@@ -30,7 +30,7 @@ def chain_graph(weights: StoredWeights, request: Request) -> Graph:
         x = builder.input(request.input_shapes[0][0] or "input", request.input_shapes[0][1])
     for place, (name, op, shape) in enumerate(_links(weights, builder)):
         x = x or builder.input("input", shape)
-        if place or x.shape != shape:
+        if place or x.shape != shape or isinstance(op, BatchNorm):  # Only the size of its slope is bounded.
             builder.begin(f"before {name}")
             x = builder.apply(UnknownStep(shape), x)
         builder.begin(name)

@@ -41,6 +41,10 @@ _WITH_PARAMETER: dict[str, tuple[Callable[[float], Curve], float]] = {
 _IDENTITY = Curve("bias", lambda x: x, (), (1.0,))
 _MOST_FAMILIES = 7
 _ADVICE = "Name the model's code with --arch, or use --arch chain, which needs no activation."
+_OFFSETS = (
+    "What --table names may be added anywhere, so the bound holds for every such offset. No slope can be "
+    "observed, no range narrows it, and a rewrite leaves those tensors for you to scale."
+)
 _NO_BIASES = (
     "The file has no bias for {}, so the bound holds for every bias. No slope can be observed, no "
     "range narrows it there, and a rewrite leaves those biases for you to scale."
@@ -54,6 +58,8 @@ class DenseLayer(NamedTuple):
     bias: Const | None
     """None where it is not known."""
     either_side: bool
+    has_offset: bool
+    """Whether a tensor that `--table` names may be added here."""
 
 
 def step_named_by(arch: str) -> AfterLayer:
@@ -121,7 +127,9 @@ def _link(key: str, weights: StoredWeights, either_side: bool) -> DenseLayer:
             "Save the model again."
         )
     weight = Const(layer.read(), layer.sources[0])
-    return DenseLayer(layer.name, weight, bias and bias.map(lambda b: b.flatten()), either_side)
+    return DenseLayer(
+        layer.name, weight, bias and bias.map(lambda b: b.flatten()), either_side, bool(weights.declared)
+    )
 
 
 def input_of(builder: Builder, links: Sequence[DenseLayer], request: Request) -> Operand:
@@ -143,6 +151,8 @@ def through(
     """Each layer, and the step after it."""
     if missing := [link.name for link in links if link.bias is None]:
         builder.assume(_NO_BIASES.format(some(missing)))
+    if any(link.has_offset for link in links):
+        builder.assume(_OFFSETS)
     hidden = False
     for link, step in zip(links, steps, strict=True):
         builder.begin(link.name)
@@ -153,7 +163,7 @@ def through(
             x = builder.dense(x, link.weight, link.bias)
         builder.begin(f"after {link.name}")
         # Past the last layer a bias changes no slope, and only has to keep the outputs unknown.
-        if link.bias is None and not (hidden and step is None and link is links[-1]):
+        if (link.bias is None or link.has_offset) and not (hidden and step is None and link is links[-1]):
             x = builder.activation(Shifted.of(step if isinstance(step, Curve) else _IDENTITY), x)
             hidden = True
         elif isinstance(step, Curve):
