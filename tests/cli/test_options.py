@@ -66,9 +66,10 @@ def test_init_keeps_the_option(flags, cli, files):
     assert cli(f"init m.pt {flags} -o ci/lipcheck.yaml").code == 0
     gate = cli("check --config ci/lipcheck.yaml --format json")
     assert gate.code == 0
-    assert gate.json["options"] == cli(f"estimate m.pt {flags} --format json").json["options"] | {
-        "tolerance": 0
-    }
+    expected = cli(f"estimate m.pt {flags} --format json").json["options"] | {"tolerance": 0}
+    if "--gains" in flags:  # Frozen slopes also fix how many inputs and outputs there are.
+        expected |= {"input_names": ["0", "1"], "output_names": ["0", "1"]}
+    assert gate.json["options"] == expected
 
 
 def test_the_search_gets_the_limit_unless_it_makes_a_baseline(cli, files, efforts):
