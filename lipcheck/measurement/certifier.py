@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from lipcheck import budget, deadline
-from lipcheck.errors import ModelError, UsageError
+from lipcheck.errors import ModelError, SettingError, UsageError
 from lipcheck.formats.model import Model
 from lipcheck.formats.running import Run, as_it_runs
-from lipcheck.graph import Graph
+from lipcheck.graph import Graph, Shape
 from lipcheck.graph.box import exact
 from lipcheck.measurement.problem import common_and_own_scales, graph_of, input_units, subset_of
 from lipcheck.options.ranges import input_boxes
@@ -42,6 +42,20 @@ def class_graph(model: Model, settings: Settings) -> Graph:
     return graph
 
 
+def _require_one_reading(scale: Tensor | None, shape: Shape) -> None:
+    """A list may be for the channels or for the last axis, and the radii differ between the two."""
+    if scale is None or len(shape) < 3 or not scale.shape == shape[1:2] == shape[-1:]:
+        return
+    if (scale != scale[0]).any():
+        by_channel = (shape[1], *[1] * (len(shape) - 2))
+        raise SettingError(
+            f"--input-scale fits both the channels and the last axis of an input of shape {shape}. Give one "
+            f"number for each entry, or an array of shape {by_channel} for the channels or {(1, shape[-1])} "
+            "for the last axis.",
+            "input_scale",
+        )
+
+
 def certifier_of(model: Model, settings: Settings, x: Tensor, y: Tensor) -> Certifier:
     """For samples in the shape of the model's input."""
     effort, running = settings.effort(), as_it_runs(model, class_graph(model, settings), settings.until)
@@ -59,6 +73,7 @@ def certifier_of(model: Model, settings: Settings, x: Tensor, y: Tensor) -> Cert
         raise UsageError(
             f"Sample {int(outside.nonzero()[0])} lies outside the input range. Widen it to hold the data."
         )
+    _require_one_reading(settings.input_scale, scored.inputs[0].shape)
     scale, scales = common_and_own_scales(scored, settings)
     if scales:
         problem = Problem(*with_input_units(scored, region, scales), settings.norm, subset=problem.subset)

@@ -241,3 +241,19 @@ def test_a_clock_that_has_run_out_leaves_the_predictions_and_true_radii(samples,
         cut = lipcheck.certify(samples / "mlp.onnx", timeout=1e-9, **arguments)
         assert cut.predictions == whole.predictions and any("time ran out" in each for each in cut.notices)
         assert (max(cut.radii) > 0) == has_radii and (np.array(cut.radii) <= whole.attack_radii).all()
+
+
+def test_a_scale_that_fits_two_axes_is_refused():
+    linear = nn.Linear(4, 1)
+    linear.weight.data, linear.bias.data = torch.tensor([[0.0, 1.0, 0.0, 0.0]]), torch.ones(1)
+    model, data = nn.Sequential(nn.Flatten(), linear), (torch.zeros(1, 2, 2), torch.ones(1).long())
+
+    def radius(scale):
+        return lipcheck.certify(model, data=data, radius=0.1, input_scale=scale, input_shape=(1, 2, 2)).radii[
+            0
+        ]
+
+    with pytest.raises(lipcheck.SettingError, match="both the channels and the last axis"):
+        radius([1.0, 4.0])
+    assert radius([[1.0], [4.0]]) == pytest.approx(1, rel=1e-3)
+    assert radius([[1.0, 4.0]]) == pytest.approx(0.25, rel=1e-3)
