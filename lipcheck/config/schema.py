@@ -1,12 +1,11 @@
 """The keys of a config. One schema serves every command, and each takes the keys that it knows."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
-from lipcheck.config.values import as_number, is_built_in, names_a_file
+from lipcheck.config.values import is_built_in, names_a_file, number_if_spelt
 
 
 def _beside_config(name: str, info: ValidationInfo) -> Path:
@@ -31,13 +30,6 @@ def _locate_array(value: Any, info: ValidationInfo) -> Any:
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
-
-
-def _as_number(value: Any) -> Any:
-    """Text that is no number stays, for the error to quote."""
-    with suppress(ValueError):
-        return as_number(value) if isinstance(value, str) else value
-    return value
 
 
 def _as_ends(value: Any) -> Any:
@@ -76,7 +68,7 @@ Norm = Annotated[
 Format = Annotated[
     Literal["text", "json", "markdown", "html", "junit"], BeforeValidator(lambda name: str(name).lower())
 ]
-Number = Annotated[float, BeforeValidator(_as_number)]
+Number = Annotated[float, BeforeValidator(number_if_spelt)]
 Corner = Number | list[Number]
 Interval = Annotated[tuple[Number, Number], BeforeValidator(_as_ends)]
 Intervals = Annotated[dict[str, Interval], Field(min_length=1)]
@@ -144,7 +136,7 @@ class ModelSettings(BaseModel):
 
     certificate: File | None = None
 
-    radius: Annotated[Limit, BeforeValidator(_as_number)] | None = None
+    radius: Annotated[Limit, BeforeValidator(number_if_spelt)] | None = None
 
     target: Positive | None = None
     per_layer: bool | None = None

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from contextlib import suppress
 from typing import Any
 
 
@@ -27,6 +28,13 @@ def as_number(text: str) -> float:
     if slash and not float(bottom):
         raise ValueError(f"{text} divides by 0")
     return float(top) / float(bottom) if slash else float(top)
+
+
+def number_if_spelt(value: Any) -> Any:
+    """Text that is no number stays, for the error to quote."""
+    with suppress(ValueError):
+        return as_number(value) if isinstance(value, str) else value
+    return value
 
 
 def as_interval(given: Any) -> tuple[float, float]:

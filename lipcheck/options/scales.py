@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 
-from lipcheck.config.values import as_number
+from lipcheck.config.values import number_if_spelt
 from lipcheck.errors import SettingError
 from lipcheck.options.arrays import as_numbers, read_npz, split_numbers
 
@@ -35,9 +34,6 @@ def read_scale(given: Any, name: str) -> Tensor | None:
 
 
 def _with_fractions(given: Any) -> Any:
-    """Text that is no number stays, for the error to quote."""
     if isinstance(given, list | tuple):
         return [_with_fractions(part) for part in given]
-    with suppress(ValueError):
-        return as_number(given) if isinstance(given, str) else given
-    return given
+    return number_if_spelt(given)

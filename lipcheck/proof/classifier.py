@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from lipcheck import budget
 from lipcheck.graph import Box, Graph, Node, Value, run_batch, run_flat, split_inputs
 from lipcheck.ops.decisions import Seam
 from lipcheck.proof.floats.ties import Ties
@@ -55,6 +56,12 @@ class Classifier:
     @property
     def graph(self) -> Graph:
         return self.problem.graph
+
+    @cached_property
+    def batch(self) -> int:
+        """How many points go through the graph at once."""
+        values = (*self.graph.inputs, *(node.output for node in self.graph.nodes))
+        return max(1, budget.PASS_ENTRIES // sum(value.size for value in values))
 
     def lead(self, scores: Box, y: Tensor) -> Tensor:
         """(samples, classes): by how much y must lead each class, if the computed scores lie in the box."""

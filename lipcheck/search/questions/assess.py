@@ -55,8 +55,7 @@ def assess(
         points[rows], multipliers, _ = deepest_points(space, some, (limits.lo[rows], limits.hi[rows]))
         is_empty[rows] = refuted = is_refuted(space, some, multipliers)
         refutations[rows] = multipliers.where(refuted[:, None], 0.0)
-    # A neuron that adds nothing to the bound may still hide that the cell is empty.
-    floor = (1e-9 * found.losses.amax(1, keepdim=True) + 1e-200) * is_unstable(space, cells.lo, cells.hi)
+    floor = loss_floor(space, cells, found.losses)
     # Where kinks run side by side, a smaller box holds as many of them, and only a cut along one helps.
     stalls = (start[:, 1] + torch.where(found.unstable >= start[:, 0], 1, -budget.STALL_FADING)).clamp(min=0)
     favour = budget.STALL_FAVOUR**stalls
@@ -101,7 +100,12 @@ def some_cells(cells: CellRanges, rows: Tensor) -> CellRanges:
     )
 
 
-def is_unstable(space: SplitSpace, lo: Tensor, hi: Tensor) -> Tensor:
+def loss_floor(space: SplitSpace, cells: CellRanges, losses: Tensor) -> Tensor:
+    """A neuron that adds nothing to the bound may still hide that the cell is empty."""
+    return (1e-9 * losses.amax(1, keepdim=True) + 1e-200) * _is_unstable(space, cells.lo, cells.hi)
+
+
+def _is_unstable(space: SplitSpace, lo: Tensor, hi: Tensor) -> Tensor:
     inputs = torch.zeros_like(lo[:, space.inputs], dtype=torch.bool)
     return torch.cat([inputs, *(least < most for least, most in space.slopes(lo, hi))], 1)
 
@@ -127,7 +131,7 @@ def _bounded(
     scales: Tensor | None,
 ) -> _Bounded:
     """By a zonotope, and by LipSDP where many neurons are unstable and it is worth its cost."""
-    space, (lo, hi), unstable = question.space, ranges, is_unstable(question.space, *ranges).sum(1)
+    space, (lo, hi), unstable = question.space, ranges, _is_unstable(question.space, *ranges).sum(1)
     multipliers, losses, gains = targets.new_zeros(3, *lo.shape)
     found = _Bounded(
         targets.new_full((len(wanted), len(targets)), question.of_empty_cells),

@@ -17,7 +17,7 @@ from lipcheck.proof.questions.cells import CellRanges, SplitSpace
 from lipcheck.proof.questions.cuts import outputs_at
 from lipcheck.search.engine.branch import Assessment
 from lipcheck.search.engine.tune import Family, tune
-from lipcheck.search.questions.assess import is_unstable, some_cells
+from lipcheck.search.questions.assess import loss_floor, some_cells
 from lipcheck.search.questions.feasibility import deepest_points
 from lipcheck.search.questions.scores import input_scores, line_losses, thresholds_of
 
@@ -99,7 +99,7 @@ def _shares(question: CaseDepth, cases: Cases, relaxation: Relaxation) -> tuple[
     rows = (c * regions.reach[:, None]).nan_to_num(0.0, 0.0, 0.0)
     sizes = rows.abs().sum(2)
     least, place = (levels + sizes).min(1, keepdim=True)
-    best, scales = units[:, 0].scatter(1, 0 * place, 0.0).scatter(1, place, 1.0), sizes + levels.abs() + 1e-90
+    best, scales = torch.zeros_like(levels).scatter(1, place, 1.0), sizes + levels.abs() + 1e-90
     logits, mean = -2 * (levels + sizes) / scales, torch.zeros_like(regions.centre)
     for step in range(budget.MIXING_STEPS):
         shares = as_mix((logits - scales.log()).softmax(1))
@@ -168,8 +168,7 @@ def _solved(
 def _split(space: SplitSpace, cells: CellRanges, losses: Tensor) -> tuple[Tensor, Tensor]:
     """Halving an input narrows every neuron a little, and a cut settles one."""
     thresholds, _ = thresholds_of(space, cells)
-    # A neuron that adds nothing to the lines may still hide that the cell is empty.
-    losses = losses + (1e-9 * losses.amax(1, keepdim=True) + 1e-200) * is_unstable(space, cells.lo, cells.hi)
+    losses = losses + loss_floor(space, cells, losses)
     gains = budget.NEURON_FAVOUR * losses
     if cells.values:
         gains[:, space.inputs] = input_scores(space, cells, losses, power=1)

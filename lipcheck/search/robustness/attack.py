@@ -52,11 +52,7 @@ class Attack:
         self.dtype = torch.float64 if is_wide else torch.float32
         self.clear_lead = max(_CLEAR_LEAD, torch.finfo(coarsest).eps)
         affordable = budget.ATTACK_STEP_WORK // max(1, sum(map(multiplications, nodes)))
-        self.batch = max(
-            1,
-            budget.PASS_ENTRIES
-            // sum(v.size for v in (*classifier.graph.inputs, *(n.output for n in nodes))),
-        )
+        self.batch = classifier.batch
         self.rivals = int(max(1, min(affordable, budget.MOST_ATTACKED_RIVALS, radii.by_rival.shape[1] - 1)))
 
     @property

@@ -99,7 +99,8 @@ class Block:
         x = self.x / runtime.units if runtime.units.dim() else self.x
         if is_late():
             return
-        for some, labels in zip(x.split(certifier.batch), self.y.split(certifier.batch), strict=True):
+        batch = certifier.classifier.batch
+        for some, labels in zip(x.split(batch), self.y.split(batch), strict=True):
             scores = certifier.classifier.scores(some)
             by_rival, blamed = certifier.margins.radii(some, scores, labels, self.radius)
             parts.append((scores, by_rival))

@@ -34,11 +34,8 @@ class Certifier:
     ) -> None:
         """The global radii get `grace` seconds, whatever the clock says."""
         self.classifier, self.margins, self.runtime = margins.classifier, margins, runtime
-        self.effort, self.assumptions, graph = effort, assumptions, margins.classifier.graph
+        self.effort, self.assumptions = effort, assumptions
         self.factor = budget.TIGHT_RADII if effort.tight else 1
-        self.batch = max(
-            1, budget.PASS_ENTRIES // sum(v.size for v in (*graph.inputs, *(n.output for n in graph.nodes)))
-        )
         self.notices: tuple[str, ...] = ()
         self.grace = grace
 
