@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -39,6 +40,23 @@ class Limit:
         return min(max(self.always, GROWTH * size), self.most)
 
 
+@dataclass(frozen=True)
+class RowReader:
+    """Slices of an array's first axis. In a packed file, going back means starting again."""
+
+    stream: IO[bytes]
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        width = math.prod(self.shape[1:]) * self.dtype.itemsize
+        self.stream.seek(self.offset + start * width)
+        content = self.stream.read((stop - start) * width)
+        return np.frombuffer(content, self.dtype).reshape(stop - start, *self.shape[1:])
+
+
 class Archive:
     def __init__(self, path: Path, members: zipfile.ZipFile) -> None:
         self._path, self._zip = path, members
@@ -58,6 +76,19 @@ class Archive:
             )
         return {name: array_of(self._zip, member) for name, member in members.items()}
 
+    def rows(self, name: str, limit: Limit) -> RowReader | np.ndarray:
+        """Only an array that is stored column by column has to be read whole."""
+        member = self._members[name]
+        size = self._widened(member)
+        shape, dtype, length = header_of(self._zip, member)
+        stream = self._zip.open(member)
+        if not shape or size > limit.always * shape[0] or _header(stream)[1]:
+            stream.close()
+            return self.read([name], limit)[name]
+        if dtype.hasobject or min(shape) < 0 or length != math.prod(shape) * dtype.itemsize:
+            raise ValueError(f"'{name}' does not hold the numbers that it declares")
+        return RowReader(stream, member.file_size - length, shape, dtype)
+
     def _widened(self, member: zipfile.ZipInfo) -> int:
         # zipfile unpacks other methods without a limit on the result.
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
@@ -69,10 +100,14 @@ class Archive:
 def header_of(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[tuple[int, ...], np.dtype, int]:
     """The shape and type that a member declares, and how many bytes follow its header."""
     with archive.open(member) as stream:
-        start = io.BytesIO(stream.read(_LONGEST_HEADER))
+        shape, _, dtype, length = _header(stream)
+    return shape, dtype, member.file_size - length
+
+
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+    start = io.BytesIO(stream.read(_LONGEST_HEADER))
     read_header = npy.read_array_header_1_0 if npy.read_magic(start) == (1, 0) else npy.read_array_header_2_0
-    shape, _, dtype = read_header(start)
-    return shape, dtype, member.file_size - start.tell()
+    return *read_header(start), start.tell()
 
 
 def array_of(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:

@@ -15,8 +15,9 @@ from lipcheck.measurement.certifier import certifier_of, class_graph
 from lipcheck.measurement.measure import require_writable
 from lipcheck.measurement.models import ModelLike, open_for_samples
 from lipcheck.measurement.problem import assumptions_of
+from lipcheck.options.data.dataset import Dataset
 from lipcheck.options.keywords import BasicOptions, takes
-from lipcheck.options.samples import read_samples, read_stored
+from lipcheck.options.samples import read_samples, read_stored, sample_shape
 from lipcheck.options.settings import Settings
 from lipcheck.ranks import rank
 from lipcheck.report import Certification, require_eval_mode
@@ -44,7 +45,8 @@ def certify(
     Radii, predictions and flips are those of the model as it runs in its stored dtypes.
 
     Args:
-        data: An .npz with inputs `x` and class numbers `y`, or an (x, y) pair.
+        data: An .npz with inputs `x` and class numbers `y`, an (x, y) pair, a table with a column `label`,
+            or images in a folder for each class.
         radius: The radius at which to count the certified and the attacked accuracy.
         witness: An .npz to write, with an input `x` for each correct sample that was flipped within the
             radius, and `index`, its row in the data.
@@ -61,7 +63,8 @@ def certify(
     """
     if not 0 <= radius < math.inf:
         raise UsageError(f"The radius must be a finite number from 0 up, not {radius!r}.")
-    settings, arrays = Settings.of(**options), read_stored(data, labels=True)
+    settings = Settings.of(**options)
+    arrays = data if isinstance(data, Dataset) else read_stored(data, labels=True)
     model = open_for_samples(module_or_path, settings, arrays)
     require_eval_mode(model.assumptions)
     require_writable(model, witness=witness)
@@ -75,7 +78,7 @@ def certify(
     flipped = correct & (np.array(outcome.attack_radii) <= radius)
     if witness is not None and rank() == 0:
         with staged(Path(witness).expanduser()) as draft, draft.open("wb") as file:
-            x = torch.cat(outcome.witnesses).reshape(-1, *arrays[0].shape[1:])
+            x = torch.cat(outcome.witnesses).reshape(-1, *sample_shape(arrays))
             np.savez(file, x=x, index=np.flatnonzero(flipped))
     return Certification(
         radius=radius,
@@ -89,6 +92,10 @@ def certify(
         model=model.source,
         input_shapes={value.name: value.shape for value in graph.inputs},
         options=settings.to_options(model.request),
-        assumptions=(*assumptions_of(model, settings), *certifier.assumptions),
+        assumptions=(
+            *assumptions_of(model, settings),
+            *certifier.assumptions,
+            *getattr(data, "assumptions", ()),
+        ),
         notices=(*model.notices, *certifier.notices, *dict.fromkeys(outcome.notices)),
     )

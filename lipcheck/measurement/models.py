@@ -13,7 +13,7 @@ from lipcheck.formats.model import Model
 from lipcheck.graph.digest import digest_of
 from lipcheck.measurement.problem import known_graph, names_of
 from lipcheck.options.request import read_shapes
-from lipcheck.options.samples import read_stored
+from lipcheck.options.samples import sample_shape
 from lipcheck.options.settings import Settings
 from lipcheck.progress import track
 from lipcheck.ranks import rank_count, require_alike
@@ -48,6 +48,6 @@ def open_for_samples(module_or_path: ModelLike, settings: Settings, data: Any) -
     model = open_model(module_or_path, settings)
     if model.graph or data is None or settings.request.input_shapes or isinstance(module_or_path, Model):
         return model
-    shape = (1, *read_stored(data, labels=False)[0].shape[1:])
+    shape = (1, *sample_shape(data))
     request = replace(settings.request, input_shapes=read_shapes(shape))
     return open_model(module_or_path, replace(settings, request=request))

@@ -17,7 +17,7 @@ LIMIT = Limit(always=2**28, most=2**32)
 
 
 @contextmanager
-def _reading(path: str | os.PathLike[str], kind: str, advice: str) -> Iterator[None]:
+def reading(path: str | os.PathLike[str], kind: str, advice: str) -> Iterator[None]:
     try:
         yield
     except UsageError:
@@ -37,7 +37,7 @@ def read_npz(
 ) -> dict[str, Any]:
     """With `any_name`, a file's only array is the required one, whatever it is called."""
     advice = f"Write it with numpy.savez(path, {', '.join(f'{key}={key}' for key in required)})."
-    with _reading(path, ".npz", advice), open_npz(path) as archive:
+    with reading(path, ".npz", advice), open_npz(path) as archive:
         if any_name and len(archive.names) == 1:
             return {required[0]: archive.read(archive.names, LIMIT)[archive.names[0]]}
         if missing := [key for key in required if key not in archive.names]:
@@ -46,7 +46,7 @@ def read_npz(
 
 
 def read_npy(path: str | os.PathLike[str]) -> np.ndarray:
-    with _reading(path, ".npy", "Write it with numpy.save(path, array)."):
+    with reading(path, ".npy", "Write it with numpy.save(path, array)."):
         array = np.lib.format.open_memmap(path, mode="r")
     if 8 * array.size > LIMIT.always:
         raise UsageError(

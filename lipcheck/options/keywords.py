@@ -5,18 +5,21 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
-from typing import Any, ParamSpec, TypedDict, TypeVar
+from typing import Any, ParamSpec, TypedDict, TypeVar, cast
 
 import torch
 
 from lipcheck import deadline, opened
 from lipcheck.formats.model import Model
+from lipcheck.options.data.sources import with_datasets
 from lipcheck.options.settings import Settings, positive
 from lipcheck.ranks import rank
 from lipcheck.storage.footprint import Footprint, require_no_clash
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+_PREPROCESS = inspect.Parameter("preprocess", inspect.Parameter.KEYWORD_ONLY, default=None, annotation="Any")
 
 
 class BasicOptions(TypedDict, total=False):
@@ -65,13 +68,15 @@ class SearchOptions(Options, total=False):
 def takes(options: type) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Spell out a function's `**options` in its signature, for `help`, and refuse any other keyword.
 
-    Before anything is read, a clash of paths is refused, and a `timeout` starts the run's clock.
+    Before anything is read, a clash of paths is refused, and a `timeout` starts the run's clock. A function
+    with `data` also gets `preprocess`, and is handed a table or a folder of images as a `Dataset`.
     """
     shared = inspect.signature(Settings.of).parameters
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         own = inspect.signature(function)
         *named, _ = own.parameters.values()
+        named += [_PREPROCESS] * ("data" in own.parameters)
         signature = own.replace(parameters=[*named, *(shared[name] for name in options.__annotations__)])
 
         @wraps(function)
@@ -80,7 +85,8 @@ def takes(options: type) -> Callable[[Callable[Arguments, Result]], Callable[Arg
             if rank() == 0:
                 require_no_clash([_footprint(function.__name__, model, kwargs)])
             with deadline.within(positive(kwargs.get("timeout"), "timeout")), opened.one_run():
-                return function(*args, **kwargs)
+                arch = kwargs.get("arch") or (model.request.arch if isinstance(model, Model) else None)
+                return function(*args, **with_datasets(kwargs, cast("str | None", arch), model))
 
         checked.__signature__ = signature  # type: ignore[attr-defined]
         return checked

@@ -21,6 +21,7 @@ from lipcheck.errors import SettingError, UsageError
 from lipcheck.gate.names import Names
 from lipcheck.graph import Box, Graph, Shape, Value
 from lipcheck.options.arrays import as_numbers, broadcasts, one_for_each, read_npz, shapes_of, split_numbers
+from lipcheck.options.data.tables import SUFFIXES
 
 if TYPE_CHECKING:
     from lipcheck.formats.polytopes import Polytopes
@@ -44,6 +45,11 @@ def read_range(given: Any, names: Sequence[str] | None = None) -> Box:
     if isinstance(given, Mapping):
         given = _by_name(given, names)
     is_file = isinstance(given, os.PathLike) or (isinstance(given, str) and is_a_path(given))
+    if is_file and (str(given).lower().endswith(SUFFIXES) or Path(given).is_dir()):
+        raise SettingError(
+            f"{given} is a table or a folder, which --data takes, and --input-range does not. {_FORMS}",
+            "input_range",
+        )
     if is_file and not (str(given).lower().endswith(".npz") or is_zipfile(given)):
         from lipcheck.formats.vnnlib import read_vnnlib
 

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from lipcheck.errors import UsageError
 from lipcheck.graph import Graph, Shape
-from lipcheck.options.arrays import as_numbers, read_npz
+from lipcheck.options.arrays import LIMIT, as_numbers, read_npz
+from lipcheck.options.data.dataset import Dataset
 
 Array = np.ndarray | Tensor
 
@@ -33,18 +34,38 @@ class Samples:
 
 
 def read_stored(data: Any, *, labels: bool) -> tuple[Array, Array | None]:
-    """x and any labels in their own dtypes, from an .npz path, an (x, y) pair, or x alone."""
-    if isinstance(data, str | os.PathLike):
+    """x and any labels in their own dtypes, from a dataset, an .npz path, an (x, y) pair, or x alone."""
+    if isinstance(data, Dataset):
+        x, y = _whole(data), data.labels()
+    elif isinstance(data, str | os.PathLike):
         arrays = read_npz(data, ["x", "y"] if labels else ["x"], ["y"])
         x, y = arrays["x"], arrays.get("y")
     else:
         x, y = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
     if labels and y is None:
-        raise UsageError("The data has no labels. Give an (x, y) pair, or an .npz file with x and y.")
+        raise UsageError(
+            "The data has no labels. Give an (x, y) pair, an .npz file with x and y, a table with a column "
+            "'label', or images in a folder for each class."
+        )
     x = x if isinstance(x, Array) else as_numbers(x, "The data's x")
     if not x.shape or len(x) == 0:
         raise UsageError("The data's x must hold at least one sample.")
     return x, y if isinstance(y, Array | None) else as_numbers(y, "The data's y")
+
+
+def _whole(data: Dataset) -> Tensor:
+    if (size := 8 * math.prod(data.arrays["x"].shape)) > LIMIT.most:
+        raise UsageError(
+            f"The data has {size >> 20:,} MiB of 8-byte numbers, past the limit of {LIMIT.most >> 20:,} MiB. "
+            "Use a part of it. Only `profile` reads it piece by piece."
+        )
+    return data.read("x", 0, len(data))
+
+
+def sample_shape(data: Any) -> Shape:
+    if isinstance(data, Dataset):
+        return data.sample_shape("x")
+    return tuple(read_stored(data, labels=False)[0].shape[1:])
 
 
 def _widened(x: Array) -> Tensor:
@@ -64,32 +85,55 @@ def _without_ones(shape: Shape) -> Shape:
     return tuple(length for length in shape if length != 1)
 
 
-def _require_fit(x: Array, graph: Graph) -> None:
+def fits(have: Shape, want: Shape) -> bool:
+    """Reshaping is harmless only if one side is flat: (H, W, C) into (C, H, W) would scramble an image."""
+    have, want = _without_ones(have), _without_ones(want)
+    return have == want or (math.prod(have) == math.prod(want) and 1 in (len(have), len(want)))
+
+
+def misfit(have: Shape, want: Shape, advice: str, key: str = "x") -> UsageError:
+    return UsageError(
+        f"Each sample of {key} has the shape {have}, and the model takes {want}. "
+        f"{advice}, and use an input shape whose batch axis is 1."
+    )
+
+
+def _require_fit(have: Shape, graph: Graph, advice: str = Dataset.advice) -> None:
     if len(graph.inputs) != 1:
         raise UsageError(
             f"--data serves models with one input, and this one has {len(graph.inputs)}. Leave it out."
         )
-    have, want = _without_ones(tuple(x.shape[1:])), _without_ones(graph.inputs[0].shape)
-    # Reshaping is harmless only if one side is flat: (H, W, C) into (C, H, W) would scramble an image.
-    if have != want and not (np.prod(have) == np.prod(want) and 1 in (len(have), len(want))):
-        raise UsageError(
-            f"Each sample of x has the shape {tuple(x.shape[1:])}, "
-            f"and the model takes {graph.inputs[0].shape}. "
-            "Store x as (samples, ...) in the model's layout, and use an input shape whose batch axis is 1."
-        )
+    if not fits(have, graph.inputs[0].shape):
+        raise misfit(have, graph.inputs[0].shape, advice)
+
+
+def require_suited(data: Any, graph: Graph, *, labelled: bool = True) -> None:
+    """Of a table or a folder, in its own terms, and before its images are decoded."""
+    if isinstance(data, Dataset):
+        _require_fit(data.sample_shape("x"), graph, data.advice)
+        if labelled:
+            data.require_classes(_classes(graph))
+
+
+def _classes(graph: Graph) -> int:
+    """A single output is the score of class 1 against class 0."""
+    return max(2, sum(value.size for value in graph.outputs))
 
 
 def fitted(x: Tensor, graph: Graph) -> Tensor:
-    _require_fit(x, graph)
+    _require_fit(tuple(x.shape[1:]), graph)
     return x.reshape(len(x), *graph.inputs[0].shape)
 
 
 def read_inputs(data: Any, graph: Graph) -> Tensor:
     """x alone, whatever else the data holds."""
-    if isinstance(data, str | os.PathLike):
+    require_suited(data, graph, labelled=False)
+    if isinstance(data, Dataset):
+        data = _whole(data)
+    elif isinstance(data, str | os.PathLike):
         data = read_npz(data, ["x"])["x"]
     x, _ = read_stored((data[0] if isinstance(data, tuple) and len(data) == 2 else data, None), labels=False)
-    _require_fit(x, graph)
+    _require_fit(tuple(x.shape[1:]), graph)
     return fitted(_widened(x), graph)
 
 
@@ -106,10 +150,10 @@ def read_samples(data: Any, graph: Graph, *, labels: bool) -> Samples:
 
     Every size is checked before x is widened, which can take eight times its memory.
     """
+    require_suited(data, graph)
     x, given = read_stored(data, labels=labels)
-    _require_fit(x, graph)
-    # A single output is the score of class 1 against class 0.
-    classes, y = max(2, sum(value.size for value in graph.outputs)), _whole_numbers(given, len(x))
+    _require_fit(tuple(x.shape[1:]), graph)
+    classes, y = _classes(graph), _whole_numbers(given, len(x))
     if labels and given is not None and y is None:
         raise UsageError(
             f"y must hold one whole class number for each of the {len(x)} samples, and has the shape "

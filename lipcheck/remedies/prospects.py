@@ -21,6 +21,7 @@ from lipcheck.graph.constants import constants_in
 from lipcheck.measurement.measure import Measurement
 from lipcheck.measurement.models import open_model, open_parts
 from lipcheck.measurement.problem import graph_of
+from lipcheck.options.data.sources import with_datasets
 from lipcheck.options.keywords import SearchOptions
 from lipcheck.options.settings import Settings
 from lipcheck.proof.cost import multiplications
@@ -80,7 +81,9 @@ class Prospects:
         """The first command that can bring the bound to the `target`, and the options that it needs."""
         target, obstacles = options["target"], []
         remedies: dict[str, Callable[[], dict[str, Any]]] = {
-            "finetune": lambda: self._training(target, slope, options.get("data"), options.get("holdout")),
+            "finetune": lambda: self._training(
+                target, slope, with_datasets(options, self.model.request.arch)
+            ),
             "normalize": lambda: self._rescaling(target),
             "normalize --per-layer": lambda: {"per_layer": True, "target": self._layer_target(target)},
         }
@@ -92,11 +95,11 @@ class Prospects:
                 obstacles.append(f"For `{name}`: {error}")
         raise RewriteError(" ".join(obstacles))
 
-    def _training(self, target: float, slope: float | None, data: Any, holdout: Any) -> dict[str, Any]:
+    def _training(self, target: float, slope: float | None, options: Mapping[str, Any]) -> dict[str, Any]:
         graph = graph_of(self.model, self.settings)
         if graph is None:
             raise RewriteError("Training needs the model's code. Give --arch.")
-        rows, _ = rows_for(self.model, self.settings, data, holdout)
+        rows, _ = rows_for(self.model, self.settings, options.get("data"), options.get("holdout"))
         run_flat(graph, rows.x[:2])
         if slope is None:
             slope = observed_slope(self.model, self.settings) or 0.0

@@ -12,7 +12,7 @@ from torch import Tensor
 from lipcheck.errors import SettingError, UsageError
 from lipcheck.graph import Graph
 from lipcheck.options.arrays import as_numbers, read_npz, shapes_of
-from lipcheck.options.samples import Samples, fitted, read_arrays
+from lipcheck.options.samples import Samples, fitted, read_arrays, require_suited
 from lipcheck.proof.paths import L2, LINF
 from lipcheck.proof.problem import Problem
 
@@ -21,6 +21,8 @@ _DRAWN_ENTRIES, _DRAWN = 2**24, (64, 40_000)
 
 
 def read_rows(data: Any, graph: Graph) -> Samples:
+    if len(graph.inputs) == 1:
+        require_suited(data, graph)
     x, y = _several(data, graph) if len(graph.inputs) > 1 else read_arrays(data, labels=False)
     if y is not None and (y.dim() == 0 or len(y) != len(x) or not y.isfinite().all()):
         raise UsageError(

@@ -1,0 +1,1 @@
+"""What `--data` takes: arrays, a table, or a folder of images."""
