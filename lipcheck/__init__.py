@@ -25,8 +25,10 @@ if TYPE_CHECKING:
     from lipcheck.api.implicit import implicit
     from lipcheck.api.load import load
     from lipcheck.api.normalize import normalize
+    from lipcheck.api.profile import profile
     from lipcheck.api.verify import verify
     from lipcheck.formats.model import Model
+    from lipcheck.observations import Profile
     from lipcheck.report import (
         Certification,
         Change,
@@ -51,10 +53,10 @@ if TYPE_CHECKING:
 __all__ = [
     "Candidate", "Certification", "Change", "Check", "Comparison", "ConvergenceError", "Conversion",
     "Counterexample", "Drift", "Finetuning", "Gains", "Interrupted", "Layer", "LipcheckError", "Model",
-    "ModelError", "Network", "NewLayer", "Normalization", "OutputRanges", "PowerIteration", "Readings",
-    "Report", "RequirementCheck", "RewriteError", "SettingError", "Source", "TrustError", "UsageError",
-    "certify", "check", "differentiable_bound", "estimate", "finetune", "implicit", "load", "nn",
-    "normalize", "power_iteration", "verify",
+    "ModelError", "Network", "NewLayer", "Normalization", "OutputRanges", "PowerIteration", "Profile",
+    "Readings", "Report", "RequirementCheck", "RewriteError", "SettingError", "Source", "TrustError",
+    "UsageError", "certify", "check", "differentiable_bound", "estimate", "finetune", "implicit", "load",
+    "nn", "normalize", "power_iteration", "profile", "verify",
 ]  # fmt: skip
 
 _HOMES = {
@@ -63,6 +65,7 @@ _HOMES = {
     "results.finetuning": ("Finetuning",),
     "results.normalization": ("Normalization",),
     "formats.model": ("Model",),
+    "observations": ("Profile",),
     "rewrite.rescale.drift": ("Drift",),
     "search.norms.power": ("PowerIteration", "power_iteration"),
 }

@@ -342,3 +342,16 @@ LBFGS_MEMORY = 40
 LBFGS_LONGEST_STEP = 2.0
 LBFGS_TRIALS = 14
 """A start from the ascent can lie at the edge of a cliff, where only a very short step helps."""
+
+# The slope at samples.
+
+PROFILE_ENTRIES, PROFILE_GPU_ENTRIES, PROFILE_MOST_SAMPLES = 2**23, 2**26, 256
+"""For a batch: its inputs and the outputs of its layers. It lasts as long as its slowest sample."""
+PROFILE_VECTORS = 16
+"""How many vectors of the input's size a sample is taken to need."""
+PROFILE_DENSE_SIDE, PROFILE_BACKWARD_SIDE, PROFILE_EXACT_SIDE = 12, 128, 1024
+"""A Jacobian with so short a side is written out: in l2, there without tangents, and in other norms."""
+PROFILE_RISK, PROFILE_RISK_IF_LARGE, PROFILE_LARGE_ENTRIES = 1e-4, 0.05, 2**21
+"""The chance of missing the top singular value by 0.1%, for the worst spectrum."""
+PROFILE_MOST_PASSES = 600
+PROFILE_CLIMBS, PROFILE_CLIMB_STEPS = 16, 3

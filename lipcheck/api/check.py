@@ -15,7 +15,7 @@ from lipcheck.formats.model import Model
 from lipcheck.gate import Limits, judge, judge_module
 from lipcheck.measurement.decision import decide, with_slopes_confirmed
 from lipcheck.measurement.demands import Demands, Outcome
-from lipcheck.measurement.measure import CutShort, Measurement, measure, require_writable
+from lipcheck.measurement.measure import CutShort, Measurement, measure, on_profiling, require_writable
 from lipcheck.measurement.models import ModelLike, open_model, open_parts
 from lipcheck.options.keywords import SearchOptions, takes
 from lipcheck.options.settings import Settings
@@ -116,6 +116,7 @@ def check(
         *save_violations(
             witness, [*steep, *outcome.violations], measured.sample_shape, is_finished=not outcome.interrupted
         ),
+        *on_profiling(report.network),
     )
     report = replace(
         report,

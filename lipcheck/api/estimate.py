@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 from lipcheck.errors import Interrupted
 from lipcheck.files import File
-from lipcheck.measurement.measure import CutShort, measure, on_closing_the_gap, require_writable
+from lipcheck.measurement.measure import CutShort, measure, on_closing_the_gap, on_profiling, require_writable
 from lipcheck.measurement.models import ModelLike, open_model
 from lipcheck.options.keywords import SearchOptions, takes
 from lipcheck.options.settings import Settings
@@ -27,7 +27,8 @@ def estimate(
 
     Args:
         module_or_path: A module, the path of a model file, or the result of `load`.
-        data: Inputs from which the search for `lower` starts: an array, or an .npz with `x`.
+        data: Inputs from which the search for `lower` starts: an array, an .npz with `x`, a CSV or TSV file,
+            or a folder of images. For those, `preprocess` is as for `profile`.
         witness: An .npz to write, with the inputs `x1` and `x2` between which `lower` was observed.
         certificate: An .npz to write, with the proof of `upper`, for `verify` to replay.
         input_shape: With the batch axis. For several inputs, a list of shapes or a mapping from their names.
@@ -72,7 +73,7 @@ def estimate(
     notices = measured.save_certificate(certificate)
     if witness is not None:
         measured.save_witness(witness)
-    notices += tuple(on_closing_the_gap(measured.report, settings))
+    notices += (*on_closing_the_gap(measured.report, settings), *on_profiling(measured.report.network))
     report = replace(measured.report, notices=(*measured.report.notices, *notices))
     if measured.findings.interrupted:
         raise Interrupted(report)

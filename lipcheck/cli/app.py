@@ -19,6 +19,7 @@ from lipcheck.cli.implicit import implicit
 from lipcheck.cli.init import init
 from lipcheck.cli.normalize import normalize
 from lipcheck.cli.options import DEBUG
+from lipcheck.cli.profile import profile
 from lipcheck.cli.terminal import say
 from lipcheck.cli.verify import verify
 from lipcheck.errors import Interrupted, LipcheckError
@@ -29,7 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for each in (estimate, check, verify, certify, normalize, finetune, implicit, init):
+for each in (estimate, check, verify, profile, certify, normalize, finetune, implicit, init):
     app.command(cls=GroupedCommand)(each)
 
 
@@ -50,7 +51,7 @@ def _program(
 ) -> None:
     """Proved Lipschitz bounds for PyTorch and ONNX models.
 
-    Exit code 0: done. 1: a limit of `check` or `verify` is violated or unproved. 2: anything else.
+    Exit code 0: done. 1: a limit is violated or unproved. 2: anything else.
     """
 
 

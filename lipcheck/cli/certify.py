@@ -4,7 +4,7 @@ from pathlib import Path
 
 import lipcheck
 from lipcheck.cli.command import command, require_options
-from lipcheck.cli.options import ANALYSIS, LOADING, Section, fraction, option
+from lipcheck.cli.options import ANALYSIS, LOADING, PREPROCESS, Section, fraction, option, samples
 from lipcheck.config import ModelJob
 from lipcheck.render import ReportPage
 from lipcheck.render.certify import certification_document
@@ -12,7 +12,8 @@ from lipcheck.render.certify import certification_document
 
 @command(
     shares_work=True,
-    data=option(Path, "FILE.npz", "The samples x and their labels y."),
+    data=samples("The samples and their labels"),
+    preprocess=PREPROCESS,
     radius=fraction("R", "The size of perturbation at which to report certified accuracy, such as 8/255."),
     **LOADING,
     **ANALYSIS,

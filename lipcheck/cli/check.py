@@ -8,6 +8,7 @@ from lipcheck.cli.options import (
     ANALYSIS,
     CERTIFICATE,
     LOADING,
+    PREPROCESS,
     PROBLEM,
     SEARCH,
     STARTS,
@@ -50,6 +51,7 @@ LIMITS = {
     **PROBLEM,
     **SEARCH,
     data=STARTS,
+    preprocess=PREPROCESS,
     witness=option(Path, "FILE.npz", "Save the first inputs that break a limit.", under=Section.output),
     certificate=CERTIFICATE,
 )

@@ -4,7 +4,17 @@ from pathlib import Path
 
 import lipcheck
 from lipcheck.cli.command import command
-from lipcheck.cli.options import ANALYSIS, CERTIFICATE, LOADING, PROBLEM, SEARCH, STARTS, Section, option
+from lipcheck.cli.options import (
+    ANALYSIS,
+    CERTIFICATE,
+    LOADING,
+    PREPROCESS,
+    PROBLEM,
+    SEARCH,
+    STARTS,
+    Section,
+    option,
+)
 from lipcheck.config import ModelJob
 from lipcheck.render import ReportPage
 from lipcheck.render.report import report_document
@@ -17,6 +27,7 @@ from lipcheck.render.report import report_document
     **PROBLEM,
     **SEARCH,
     data=STARTS,
+    preprocess=PREPROCESS,
     witness=option(
         Path, "FILE.npz", "Save the inputs at which the steepest slope was seen.", under=Section.output
     ),

@@ -8,11 +8,13 @@ from lipcheck.cli.options import (
     ANALYSIS,
     CERTIFICATE,
     LOADING,
+    PREPROCESS,
     PROBLEM,
     SEARCH,
     TOLERANCE,
     fraction,
     option,
+    samples,
     switch,
 )
 from lipcheck.config import ModelJob
@@ -23,8 +25,9 @@ from lipcheck.render.finetune import finetuning_document
 @command(
     target=option(float, "T", "The most that the network's bound may be."),
     tolerance=TOLERANCE,
-    data=option(Path, "FILE.npz", "Train on the samples x, and any labels y. Default: draw from the range."),
-    holdout=option(Path, "FILE.npz", "Report on these samples. Default: a tenth of the data."),
+    data=samples("Train on these samples, and any labels", "draw from the range"),
+    holdout=samples("Report on these samples", "a tenth of the data"),
+    preprocess=PREPROCESS,
     steps=option(int, "N", "The length of training. Default: by the model's size."),
     keep=option(str, "outputs|decisions", "What training keeps. Default: decisions if y has labels."),
     radius=fraction("R", "With labels, train for certified accuracy at this radius, and report it."),

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import lipcheck
 from lipcheck.cli.command import command
-from lipcheck.cli.options import ANALYSIS, LOADING, option, switch
+from lipcheck.cli.options import ANALYSIS, LOADING, PREPROCESS, option, samples, switch
 from lipcheck.config import ModelJob
 from lipcheck.render import ReportPage
 from lipcheck.render.implicit import conversion_document
@@ -12,8 +12,9 @@ from lipcheck.render.implicit import conversion_document
 
 @command(
     layer=option(list[str], "GLOB", "The layers to replace. Repeatable. Without it, list the candidates."),
-    data=option(Path, "FILE.npz", "Fit the new layers to the original's outputs on the samples x."),
-    holdout=option(Path, "FILE.npz", "Compare on these samples x and labels y. Default: a fifth of --data."),
+    data=samples("Fit the new layers to the original's outputs on these samples"),
+    holdout=samples("Compare on these samples", "a fifth of --data"),
+    preprocess=PREPROCESS,
     collapse=switch("--collapse/--no-collapse", "Make one layer of each run of chosen layers. Needs --data."),
     limit=option(float, "L", "The most that each new layer's proved l2 constant may be."),
     steps=option(int, "N", "The number of steps of the fit. Default: 1000."),

@@ -4,7 +4,18 @@ from pathlib import Path
 
 import lipcheck
 from lipcheck.cli.command import command, require_options
-from lipcheck.cli.options import ANALYSIS, CERTIFICATE, LOADING, PROBLEM, SEARCH, TOLERANCE, option, switch
+from lipcheck.cli.options import (
+    ANALYSIS,
+    CERTIFICATE,
+    LOADING,
+    PREPROCESS,
+    PROBLEM,
+    SEARCH,
+    TOLERANCE,
+    option,
+    samples,
+    switch,
+)
 from lipcheck.config import ModelJob
 from lipcheck.render import ReportPage
 from lipcheck.render.normalize import normalization_document
@@ -18,7 +29,8 @@ from lipcheck.render.normalize import normalization_document
     layer=option(list[str], "GLOB", "With --per-layer, only the layers that match. Repeatable."),
     exact=switch("--exact/--no-exact", "End at the target, also where that means scaling up."),
     tolerance=TOLERANCE,
-    data=option(Path, "FILE.npz", "Compare the outputs on the samples x, and accuracy on the labels y."),
+    data=samples("Compare outputs and accuracy on these samples"),
+    preprocess=PREPROCESS,
     output=option(Path, "FILE", "The new model. Default: NAME.normalized.EXT.", "-o", "--output"),
     in_place=switch("--in-place/--no-in-place", "Replace the model, in one atomic step."),
     dry_run=switch("--dry-run/--no-dry-run", "Report everything, and write nothing."),

@@ -51,6 +51,11 @@ def switch(names: str, help: str, *, under: Section = Section.own) -> Any:
     return Annotated[bool | None, Option(names, help=help, show_default=False, rich_help_panel=under)]
 
 
+def samples(purpose: str, default: str = "", *, under: Section = Section.own) -> Any:
+    forms = "an .npz file, a .csv or .tsv file, or a folder of images"
+    return option(Path, "DATA", f"{purpose}: {forms}." + f" Default: {default}." * bool(default), under=under)
+
+
 def by_name(flags: Sequence[str], flag: str, form: str, default: str | None = None) -> dict[str, str]:
     """The values of a repeated `NAME=VALUE` flag. Without a name, a value is for `default`."""
     values: dict[str, str] = {}
@@ -92,7 +97,13 @@ DEBUG = Annotated[
 ]
 CERTIFICATE = _output(Path, "FILE.npz", "Save the proof, for `lipcheck verify` to replay.")
 TOLERANCE = option(float, "X", "Leave a model as it is if it is within this fraction of T. Default: 0.")
-STARTS = _effort(Path, "FILE.npz", "Start the search for steep slopes from the samples x in this file.")
+STARTS = samples("Start the search for steep slopes from these samples", under=Section.effort)
+PREPROCESS = _reading(
+    str,
+    "SPEC",
+    "For images: timm:NAME, torchvision:NAME, or steps such as 'resize=256 crop=224 mean=0.5 std=0.5'. "
+    "Default: what --arch declares.",
+)
 
 LOADING = {
     "input_shape": _reading(

@@ -11,10 +11,10 @@ from lipcheck.errors import LipcheckError, RewriteError, SettingError
 from lipcheck.gate.limits import EVERY_LAYER
 from lipcheck.storage.footprint import default_output
 
-_TRAINING = ("data", "holdout", "steps", "keep", "radius")
+_TRAINING = ("data", "holdout", "preprocess", "steps", "keep", "radius")
 _OF_THE_NETWORK = (
     "module", "until", "input_range", "around", "within", "input_scale", "output_scale", "minus_identity",
-    "data", "input_names", "output_names",
+    "data", "preprocess", "input_names", "output_names",
 )  # fmt: skip
 
 Json = Mapping[str, Any]

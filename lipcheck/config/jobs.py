@@ -22,7 +22,11 @@ NAMES = ("input_names", "output_names")
 
 _LIMITS = {"max_bound", "max_layer", "max_module", "baseline", "max_growth", "tolerance", *REQUIREMENTS}
 _MEANING = {"input_scale", "output_scale", "minus_identity", "any_size"}
-_GENERAL = _LIMITS | _MEANING | {"norm", "tight", "gap", "timeout", "device", "seed", "target", "radius"}
+_GENERAL = (
+    _LIMITS
+    | _MEANING
+    | {"norm", "tight", "gap", "timeout", "device", "seed", "target", "radius", "max_slope"}
+)
 """What applies to a model that the config was not written for.
 
 Leaving out a limit, or what a limit means, could pass a gate.

@@ -120,10 +120,12 @@ class ModelSettings(BaseModel):
     device: Text | None = None
     seed: int | None = None
     data: File | None = None
+    preprocess: Text | None = None
 
     max_bound: Limit | None = None
     max_layer: Annotated[dict[str, Limit], Field(min_length=1), BeforeValidator(_as_globs)] | None = None
     max_module: Annotated[dict[str, Limit], Field(min_length=1)] | None = None
+    max_slope: Limit | None = None
     baseline: File | None = None
     max_growth: Limit | None = None
     tolerance: Annotated[Limit, Field(lt=1)] | None = None

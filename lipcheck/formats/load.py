@@ -46,7 +46,7 @@ def _as_requested(model: Model, request: Request) -> Model:
     if all(
         value == before[name] if name in plain else value is before[name]
         for name, value in asked.items()
-        if name != "trust"
+        if name not in ("trust", "code_only")
     ):
         return model
     return load_model(model.source.path or model.to_module(), replace(model.request, **asked))

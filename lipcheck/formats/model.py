@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from lipcheck.errors import RewriteError
-from lipcheck.graph import Box, Graph, Shape, StoredLayer
+from lipcheck.graph import Box, Graph, Shape, StoredLayer, Value
 from lipcheck.report import Source
 
 READING = ("weights", "table", "side", "padding", "units")
@@ -43,6 +43,8 @@ class Request:
     """Of an .nnet file: `raw`, or `normalized` for the layers behind its header."""
     home: Path | None = None
     """The folder that a file was first read in, so that a draft of it is read with the same config.json."""
+    code_only: bool = False
+    """Whether a module is only to be run, so that it needs no graph."""
 
 
 Change = float | Tensor
@@ -85,6 +87,14 @@ class Model:
     """The tensor that a `Const.source` names, as eval mode uses it. Do not write into it."""
     twins: Callable[[], list[str]] = field(default=list, repr=False)
     """The files in a folder that hold its weights once more, and that the last `write` changed alike."""
+    declared: tuple[str, ...] = field(default=(), repr=False)
+    """The names of an ONNX file's inputs."""
+    tokens: Mapping[str, Shape] = field(default_factory=dict, repr=False)
+    """Those that are looked up. The graph starts at their embeddings."""
+    embed: Callable[[Mapping[str, Tensor]], Mapping[Value, Tensor]] = field(default=lambda _: {}, repr=False)
+    """Those inputs of the graph, from a stack of samples for each of `tokens`."""
+    fed: Mapping[str, Value] = field(default_factory=dict, repr=False)
+    """The graph's inputs, under the names of the ONNX tensors that hold them."""
 
     def to_module(self) -> nn.Module:
         """A runnable module in eval mode. Raises ModelError for a file that holds only weights."""

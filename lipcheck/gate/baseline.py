@@ -65,7 +65,7 @@ class Baseline(BaseModel):
     def of(cls, source: str | Path | Report | Mapping[str, Any]) -> Baseline:
         path = None if isinstance(source, Report | Mapping) else str(source)
         data = (
-            _read(Path(path).expanduser())
+            read_json(path, _RENEW)
             if path is not None
             else source.to_dict()
             if isinstance(source, Report)
@@ -73,6 +73,8 @@ class Baseline(BaseModel):
         )
         if not isinstance(data, Mapping) or "schema" not in data:
             raise _not_a_report(path, "it has no `schema`")
+        if data.get("kind") == "profile":
+            raise _not_a_report(path, "it is a profile, which observes slopes and proves no bound")
         if data["schema"] != SCHEMA:
             raise _not_a_report(path, f"its schema is {data['schema']!r}, and this release reads {SCHEMA}")
         if "reports" in data:
@@ -89,14 +91,15 @@ class Baseline(BaseModel):
         proved = magnitude(upper, self.network.log10_upper)
         if self.network.status != "certified" or upper is None or proved is None or not proved.is_finite():
             raise SettingError(
-                f"{_name(self.path)} has no proved bound to grow from (its status is {self.network.status}). "
-                "Make it from a model that is certified, or limit the layers with --max-layer.",
+                f"{baseline_name(self.path)} has no proved bound to grow from (its status is "
+                f"{self.network.status}). Make it from a model that is certified, or limit the layers with "
+                "--max-layer.",
                 "baseline",
             )
         if self.network.depends_on_limit:
             raise SettingError(
-                f"{_name(self.path)} is the report of a check that ended its search at its limit, so its "
-                f"bound says little about the model. {_RENEW}",
+                f"{baseline_name(self.path)} is the report of a check that ended its search at its limit, so "
+                f"its bound says little about the model. {_RENEW}",
                 "baseline",
             )
         first = _number(self.network.first_upper)
@@ -121,40 +124,47 @@ class Baseline(BaseModel):
 
     def _require_same_constant(self, report: Report) -> None:
         options = upgraded(self.options.model_dump(), report.options)
-        if others := list(differences(options, list(self.input_shapes.values()), report)):
+        before, now = (list(each.input_shapes.values()) for each in (self, report))
+        if others := list(differences(options, before, report.options, now)):
             raise SettingError(
-                f"{_name(self.path)} was measured with {' and '.join(others)}, so the bounds cannot be "
-                "compared. Use the same again, or replace the baseline with --update-baseline.",
+                f"{baseline_name(self.path)} was measured with {' and '.join(others)}, so the bounds cannot "
+                "be compared. Use the same again, or replace the baseline with --update-baseline.",
                 "baseline",
             )
 
 
-def _read(path: Path) -> Any:
+def read_json(path: str, renew: str) -> Any:
+    """`renew` says how to write a new baseline."""
     try:
-        with path.open("rb") as file:
+        with Path(path).expanduser().open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise SettingError(
-            f"Cannot read the baseline {path}: {error.strerror}. {_RENEW}", "baseline"
+            f"Cannot read the baseline {path}: {error.strerror}. {renew}", "baseline"
         ) from error
-    if len(content) > MAX_BYTES:
-        raise _not_a_report(str(path), f"it is larger than {MAX_BYTES >> 20} MiB")
-    try:
-        return json.loads(content)
-    except (ValueError, RecursionError) as error:
-        where = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
-        raise _not_a_report(str(path), f"it is not valid JSON{where}") from error
-
-
-def _not_a_report(path: str | None, why: str) -> SettingError:
-    return SettingError(
-        f"{_name(path)} is not a JSON report of `estimate` or `check`: {why}. Name another file, or delete "
-        f"this one. {_RENEW}",
+    why = f"it is larger than {MAX_BYTES >> 20} MiB"
+    if len(content) <= MAX_BYTES:
+        try:
+            return json.loads(content)
+        except (ValueError, RecursionError) as error:
+            why = "it is not valid JSON" + (
+                f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+            )
+    raise SettingError(
+        f"{baseline_name(path)} is not a JSON report: {why}. Name another file, or delete this one. {renew}",
         "baseline",
     )
 
 
-def _name(path: str | None) -> str:
+def _not_a_report(path: str | None, why: str) -> SettingError:
+    return SettingError(
+        f"{baseline_name(path)} is not a JSON report of `estimate` or `check`: {why}. Name another file, or "
+        f"delete this one. {_RENEW}",
+        "baseline",
+    )
+
+
+def baseline_name(path: str | None) -> str:
     return f"The baseline {path}" if path else "The baseline"
 
 

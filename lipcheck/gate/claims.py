@@ -28,8 +28,9 @@ def judge_claim(report: Report, upper: float, log10: float, made_for: Mapping[st
         checks.insert(
             0, Check(name="certificate", limit=upper, verdict="unproved", upper=report.network.upper)
         )
+    shapes = list(report.input_shapes.values())
     others = " and ".join(
-        differences(upgraded(made_for, report.options), made_for.get("input_shapes"), report)
+        differences(upgraded(made_for, report.options), made_for.get("input_shapes"), report.options, shapes)
     )
 
     def why(check: Check | RequirementCheck) -> str:

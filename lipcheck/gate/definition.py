@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from lipcheck.report import Report, strict_json
+from lipcheck.report import strict_json
 
 _DEFINING = (
     "input_range", "around", "within", "any_size", "until", "module", "fix", "minus_identity", "input_scale",
@@ -12,12 +12,17 @@ _DEFINING = (
 """The options that change the function or the region. The default of each is null or false."""
 
 
-def differences(options: Mapping[str, Any], shapes: Sequence[Any] | None, report: Report) -> Iterator[str]:
+def differences(
+    options: Mapping[str, Any],
+    shapes: Sequence[Any] | None,
+    present: Mapping[str, Any],
+    present_shapes: Sequence[Any],
+) -> Iterator[str]:
     """What a run with these options and input shapes did otherwise. A missing key is the default."""
-    now = strict_json(report.options)
+    now = strict_json(present)
     pairs: dict[str, tuple[Any, Any]] = {"norm": (str(options.get("norm", 2)), str(now.get("norm", 2)))}
     if shapes is not None:
-        pairs = {"input shape": (shapes, strict_json(list(report.input_shapes.values()))), **pairs}
+        pairs = {"input shape": (shapes, strict_json(present_shapes)), **pairs}
     for name in _DEFINING:
         what = "input range" if name == "input_range" else f"--{name.replace('_', '-')}"
         pairs[what] = (_given(options, name), _given(now, name))

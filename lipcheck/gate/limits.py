@@ -69,13 +69,13 @@ class Limits:
                 "--max-growth needs a baseline to grow from. Add --baseline REPORT.json.", "max_growth"
             )
         if has_baseline:
-            max_growth = _number(DEFAULT_GROWTH if max_growth is None else max_growth, "max_growth")
-        if (tolerance := _number(tolerance, "tolerance")) >= 1:
+            max_growth = non_negative(DEFAULT_GROWTH if max_growth is None else max_growth, "max_growth")
+        if (tolerance := non_negative(tolerance, "tolerance")) >= 1:
             raise UsageError(f"--tolerance is a fraction below 1, such as 1e-6, not {tolerance}.")
         limits = cls(
-            None if max_bound is None else _number(max_bound, "max_bound"),
-            {str(glob): _number(limit, "max_layer") for glob, limit in max_layer.items()},
-            {str(glob): _number(limit, "max_module") for glob, limit in (max_module or {}).items()},
+            None if max_bound is None else non_negative(max_bound, "max_bound"),
+            {str(glob): non_negative(limit, "max_layer") for glob, limit in max_layer.items()},
+            {str(glob): non_negative(limit, "max_module") for glob, limit in (max_module or {}).items()},
             max_growth,
             tolerance,
             (
@@ -127,7 +127,7 @@ def _with_parents(names: Sequence[str]) -> set[str]:
     return {prefix for name in names for prefix in prefixes(name)}
 
 
-def _number(value: Any, name: str) -> float:
+def non_negative(value: Any, name: str) -> float:
     try:
         number = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):

@@ -15,8 +15,15 @@ CHUNK_ENTRIES = 2**22
 Layers = Mapping[Node, Callable[..., Tensor]]
 
 
-def run_batch(graph: Graph, stacks: Sequence[Tensor], layers: Layers | None = None) -> list[Tensor]:
-    """Inputs and outputs have a new first axis. `layers` stand in for some nodes, and get whole stacks."""
+def run_batch(
+    graph: Graph, stacks: Sequence[Tensor], layers: Layers | None = None, *, whole: bool = False
+) -> list[Tensor]:
+    """Inputs and outputs have a new first axis, which is taken in chunks unless `whole`.
+
+    `layers` stand in for some nodes, and get stacks.
+    """
+    if whole:
+        return _run_chunk(graph, stacks, layers or {})
     largest = max(value.size for value in (*graph.inputs, *(node.output for node in graph.nodes)))
     chunks = zip(*(stack.split(max(1, CHUNK_ENTRIES // max(1, largest))) for stack in stacks), strict=True)
     results = [_run_chunk(graph, chunk, layers or {}) for chunk in chunks]

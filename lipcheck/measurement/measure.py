@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,9 @@ from lipcheck.options.samples import read_inputs
 from lipcheck.options.settings import Settings
 from lipcheck.proof.certificate import Certificate
 from lipcheck.ranks import rank
-from lipcheck.report import Report, strict_json
+from lipcheck.report import Network, Report, magnitude, strict_json
+
+_TELLS_LITTLE = 10**6
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,3 +206,12 @@ def on_closing_the_gap(report: Report, settings: Settings) -> Iterator[str]:
     longer = "a longer --timeout" if settings.timeout else "more time with --timeout SECONDS"
     smaller = "a smaller region" if settings.has_region else "an --input-range"
     yield f"To narrow the gap, give {longer}, or {smaller}."
+
+
+def on_profiling(network: Network) -> Iterator[str]:
+    upper = magnitude(network.upper, network.log10_upper) if network.status == "certified" else None
+    if upper is not None and network.lower and upper > _TELLS_LITTLE * Decimal(network.lower):
+        yield (
+            "The bound is over a million times the steepest slope seen, so `lipcheck profile --data` asks "
+            "the more useful question."
+        )

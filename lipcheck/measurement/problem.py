@@ -70,7 +70,7 @@ def problem_of(model: Model, settings: Settings) -> Problem:
             "input_scale",
         )
     if settings.minus_identity:
-        _require_like_sizes(graph)
+        require_like_sizes(graph)
 
     def posed(reading: Graph) -> tuple[Graph, Region]:
         """The model as it was read at any one size."""
@@ -218,7 +218,7 @@ def _has_like_sizes(graph: Graph) -> bool:
     return len(graph.inputs) == len(graph.outputs) and all(map(alike, graph.inputs, graph.outputs))
 
 
-def _require_like_sizes(graph: Graph) -> None:
+def require_like_sizes(graph: Graph) -> None:
     if not _has_like_sizes(graph):
         raise SettingError(
             "--minus-identity needs an output of the input's shape, and the model maps "

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from lipcheck.render.document import Block, Case, Paragraph, Table, Tone
-from lipcheck.render.figures import DIGITS, down, nearest, up
+from lipcheck.render.figures import DIGITS, down, growth, nearest, up
 from lipcheck.render.requirements import counterexample_text, range_figures
 from lipcheck.report import Check, Report, RequirementCheck, Verdict, magnitude
 from lipcheck.rounding import ratio
@@ -130,10 +130,10 @@ def baseline_blocks(report: Report) -> list[Block]:
             "(network)",
             up(baseline.upper, baseline.log10_upper),
             up(network.upper, network.log10_upper),
-            _growth(overall),
+            growth(overall),
         ),
         *(
-            (change.name, up(change.before), up(change.after), _growth(change.ratio))
+            (change.name, up(change.before), up(change.after), growth(change.ratio))
             for change in baseline.layers[:_CHANGES_SHOWN]
         ),
     ]
@@ -147,9 +147,3 @@ def baseline_blocks(report: Report) -> list[Block]:
             more = f" and {len(names) - _CHANGES_SHOWN} more" if len(names) > _CHANGES_SHOWN else ""
             blocks.append(Paragraph(f"Layers {label}: {', '.join(names[:_CHANGES_SHOWN])}{more}."))
     return blocks
-
-
-def _growth(factor: float | None) -> str:
-    if factor is None:
-        return "-"
-    return f"{factor - 1:+.2%}" if factor < 10 else f"x{up(factor, digits=3)}"

@@ -91,6 +91,15 @@ class Chart:
 
 
 @dataclass(frozen=True)
+class Picture:
+    """For the formats that can draw."""
+
+    title: str
+    png: bytes
+    caption: str
+
+
+@dataclass(frozen=True)
 class Case:
     """A JUnit test case. It has failed if `failure` names the kind."""
 
@@ -100,7 +109,7 @@ class Case:
     skipped: bool = False
 
 
-Block = Paragraph | Commands | Table | Chart
+Block = Paragraph | Commands | Table | Chart | Picture
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,6 +34,12 @@ def _spell(number: Decimal | None, rounding: str, digits: int, *, trim: bool = F
     return f"{rounded:f}" if -4 <= rounded.adjusted() < max(digits, 6) else f"{rounded:e}".replace("+", "")
 
 
+def growth(factor: float | None) -> str:
+    if factor is None:
+        return "-"
+    return f"{factor - 1:+.2%}" if factor < 10 else f"x{up(factor, digits=3)}"
+
+
 def network_bound(network: Network) -> str:
     return up(network.upper, network.log10_upper) if network.status == "certified" else network.status
 

@@ -18,7 +18,7 @@ from lipcheck.errors import UsageError
 
 _EXTENSION = re.compile(r"(\.(onnx\.gz|\w+\.index\.json|pth?\.tar|[a-z]\w*))?$", re.IGNORECASE)
 _LABELS = {"normalize": "normalized", "finetune": "finetuned", "implicit": "implicit"}
-_REPORT = re.compile(rb'\A\{\s+"schema": \d|lipcheck (estimate|check|verify|certify): ')
+_REPORT = re.compile(rb'\A\{\s+"schema": \d|lipcheck (estimate|check|verify|certify|profile): ')
 _LOST, _THIS_RUN = "and would be overwritten. Choose another name", "this run"
 _WITNESSES = {"estimate": {"x1.npy", "x2.npy", "slope.npy"}, "certify": {"x.npy", "index.npy"}}
 WITNESS_OF_CHECK = b"lipcheck check: witness"

@@ -11,7 +11,7 @@ from lipcheck.cli import run
 from tests.end_to_end.manual import FENCE, FIGURE, PAGES, ROOT, TUTORIAL, Command, blocks, commands, follow
 
 FIRST_READ = {ROOT / "README.md", TUTORIAL, ROOT / "docs/recipes.md"}
-COMMANDS = ["estimate", "check", "verify", "certify", "normalize", "finetune", "implicit", "init"]
+COMMANDS = ["estimate", "check", "verify", "profile", "certify", "normalize", "finetune", "implicit", "init"]
 FLAG = re.compile(r"(?<![\w#-])--[a-z][a-z-]+")
 OTHER_PROGRAMS_FLAGS = {"--all", "--nnodes", "--nproc-per-node"}
 

@@ -9,7 +9,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from lipcheck.errors import ModelError
+from lipcheck.errors import ModelError, UsageError
 from lipcheck.formats.onnx.roles import MOVES_TOKENS
 from lipcheck.formats.onnx.step import CONVERTERS, Entry, OnnxNode
 from lipcheck.formats.onnx.tensors import is_integer
@@ -46,10 +46,12 @@ class Lookups:
         self._tokens: dict[Entry, _TokenPlaces] = {}
         self._made: list[_TableRead] = []
         self._count = 0
+        self._inputs: dict[str, Tensor] = {}
 
     def add_input(self, name: str, entry: Entry) -> None:
         (const,) = entry.operands
-        size = torch.Size(const.shape).numel()
+        assert isinstance(const, Const)
+        size, self._inputs[name] = torch.Size(const.shape).numel(), const.tensor
         places = torch.arange(self._count + 1, self._count + size + 1).reshape(const.shape)
         self._tokens[entry], self._count = _TokenPlaces(frozenset([name]), places), self._count + size
 
@@ -104,6 +106,25 @@ class Lookups:
         if not tie:
             return result, result
         return result, step.b.apply(Opaque(step.op, "unsupported", tie + _ADVICE, result.shape), result)
+
+    def embedded(self, stacks: Mapping[str, Tensor]) -> dict[Value, Tensor]:
+        """What each lookup gives for these samples of tokens. An input without any keeps its held value."""
+        count = len(next(iter(stacks.values())))
+        rows = [stacks.get(name, held.expand(count, *held.shape)) for name, held in self._inputs.items()]
+        numbered, results = torch.cat([row.long().reshape(count, -1) for row in rows], 1), {}
+        for read in self._made:
+            if (places := read.tokens.places) is None:
+                raise ModelError(
+                    f"'{read.name}' looks up numbers that the file computes from its tokens, which cannot be "
+                    "followed for other tokens. Give the PyTorch model."
+                )
+            (stand_in,) = read.indices.operands
+            assert isinstance(stand_in, Const)
+            indices = numbered[:, places - 1].where(places > 0, stand_in.tensor)
+            if not -len(read.table) <= indices.min() <= indices.max() < len(read.table):
+                raise UsageError(f"The data has tokens past the {len(read.table):,} rows of '{read.name}'.")
+            results[read.result] = read.table[indices]
+        return results
 
 
 def _places(tokens: _TokenPlaces) -> Tensor:

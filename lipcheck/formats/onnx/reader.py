@@ -49,6 +49,7 @@ def uses_of_sizes(path: Path, requests: Sequence[Request]) -> list[SizeUse]:
 
 def _model(document: Document, request: Request, source: Source) -> Model:
     interface = interface_of(document, request)
+    declared = tuple(each.name for each in interface.inputs)
     if interface.advice and request.module is not None:
         raise UsageError(f"The shape that '{request.module}' gets is unknown. {interface.advice}.")
     if interface.advice and not interface.lookups:
@@ -59,7 +60,7 @@ def _model(document: Document, request: Request, source: Source) -> Model:
             )
             return Model(
                 source=source, graph=None, layers=layers, notices=(notice,),
-                request=request, make_module=partial(_refuse, notice),
+                request=request, make_module=partial(_refuse, notice), declared=declared,
             )  # fmt: skip
     if interface.tokens and request.module is None:
         require_masks_in_range(interface.settings, request.input_range)
@@ -76,7 +77,9 @@ def _model(document: Document, request: Request, source: Source) -> Model:
     notices = (*map(free_notice, interface.settings), *sampling_notices(translation))
     return Model(
         source=source, graph=graph, notices=() if part else notices, parts=translation.groups.names,
-        request=request, make_module=partial(GraphModule, graph),
+        request=request, make_module=partial(GraphModule, graph), fed=(part or translation).fed,
+        tokens={each.name: each.shape for each in interface.inputs if each.name in interface.tokens},
+        embed=translation.lookups.embedded, declared=declared,
     )  # fmt: skip
 
 

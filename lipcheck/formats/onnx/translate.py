@@ -83,7 +83,7 @@ class Translation:
         """Each If whose condition is a constant, and that condition, by its first output."""
         graph = document.model.graph
         nodes = list(all_nodes(graph.node))
-        self._namer, self._fused, self._lookups = Namer(nodes), fused.Fused(nodes), Lookups()
+        self._namer, self._fused, self.lookups = Namer(nodes), fused.Fused(nodes), Lookups()
         self.obstacles = Obstacles(self.b, graph, interface.symbols)
         self._held_layers = HeldLayers()
         self._step_names = {self._namer.name(node) for node in nodes}
@@ -125,7 +125,7 @@ class Translation:
             entry = Entry(Const(self.interface.held[item.name]), item.dtype)
             self._held_layers.add_input(entry)
             if self.interface.lookups and is_integer(item.dtype):
-                self._lookups.add_input(item.name, entry)
+                self.lookups.add_input(item.name, entry)
             return entry
         value = self.b.input(item.name, item.shape if sized else (1,))
         self.b.begin(item.name)
@@ -187,7 +187,7 @@ class Translation:
             self.b.spend(len(entry.keys))
             self._define(frame, node, output, entry)
         made = {output: frame.scope[output] for output in results}
-        for follower in (self._lookups, self.obstacles, self._held_layers):
+        for follower in (self.lookups, self.obstacles, self._held_layers):
             follower.follow(step, made)
         self.b.unplaced[listed:] = [
             replace(each, keys=each.keys or ((each.name,) if each.name in self.document.weights else keys))
@@ -287,7 +287,7 @@ class Translation:
 
     def _embedding(self, step: OnnxNode) -> Entry:
         stored_layer(step, None)  # It refuses a table that is not finite.
-        self.fed[step.node.output[0]], result = self._lookups.embedding(step)
+        self.fed[step.node.output[0]], result = self.lookups.embedding(step)
         # A table of matrices gives weights, which count as a layer where they are applied.
         carries = matrix_in(step.node.input[0], step.entry(0), 3)
         return replace(self._measured(result, step.entry(0).dtype), carries=carries)

@@ -70,7 +70,7 @@ def read_parts(
     root: nn.Module, call: Invocation, names: Sequence[str], input_range: Box | None
 ) -> tuple[dict[str, ModuleGraph], tuple[str, ...]]:
     """The reading of each, and the names of all that could have been asked for."""
-    paths = {name: _path_of(root, name) for name in names}
+    paths = {name: path_of(root, name) for name in names}
     with passes_of(root, read_nested) as passes:
         scout = _PartRecorder(
             root, passes, {path: _Submodule() for path in paths.values()}, input_range, call.holds
@@ -104,7 +104,7 @@ def read_parts(
         return readings, names_of_parts(root, passes.ran, passes.keys_in(tape), escaped=tape.escaped)
 
 
-def _path_of(root: nn.Module, name: str) -> str:
+def path_of(root: nn.Module, name: str) -> str:
     """The first name of a module that has several."""
     modules = dict(root.named_modules(remove_duplicate=False))
     if not name or name not in modules:

@@ -41,6 +41,8 @@ def record_module(module: nn.Module, request: Request, source: Source) -> Model:
     model = Model(
         source=source, graph=None, ties=ties_of(module), request=request, make_module=lambda: module
     )
+    if request.code_only:
+        return model
     if request.module is not None:
         return record_parts(model, [request.module])[request.module]
     calls = _calls(module, request)
