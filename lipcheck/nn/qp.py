@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from lipcheck.errors import UsageError
+from lipcheck.errors import ConvergenceError, UsageError
 from lipcheck.nn.implicit import ReplaceGradient, SolvedLayer, require_width
 from lipcheck.nn.solvers import Convergence
 from lipcheck.nn.solvers.active_set import minimise, respond
@@ -24,7 +24,7 @@ class ConvexQP(SolvedLayer):
     Args:
         Q: A positive definite (n, n) matrix. Only its symmetric part matters.
         A, b: Equality constraints, of shapes (p, n) and (p,).
-        G, h: Inequality constraints, of shapes (m, n) and (m,). An entry of h may be infinite.
+        G, h: Inequality constraints, of shapes (m, n) and (m,). An entry of h that is +inf sets no limit.
         tol: The largest estimated error of a sample, relative to its z. Default: 1e-6.
         max_iter, strict: As for `FixedPoint`.
     """
@@ -73,6 +73,11 @@ class ConvexQP(SolvedLayer):
             return x.to(dtype, copy=True)
         terms, rows, tol = self._terms(), x.reshape(-1, len(self.Q)).double(), self.tolerance(dtype)
         self._require_finite(rows)
+        if not terms[-1].isfinite().all():  # A state dict or an optimiser may have changed h.
+            raise ConvergenceError(
+                f"ConvexQP has no solution for {len(rows)} of {len(rows)} samples, as h holds NaN or -inf. "
+                "Only +inf may stand there, for no limit."
+            )
         programme = Programme(*(each.detach() for each in terms))
         found = minimise(programme, rows.detach(), self.max_iter)
         self._accept(Convergence(found.errors, found.iterations, tol))

@@ -168,6 +168,14 @@ def test_bad_qp(data, message):
         ConvexQP(**data)
 
 
+@pytest.mark.parametrize("limit", [-math.inf, math.nan])
+def test_qp_refuses_a_limit_that_is_loaded_later(limit):
+    layer = ConvexQP(np.eye(2), G=np.eye(2), h=[1, math.inf])
+    layer.load_state_dict(layer.state_dict() | {"h": torch.tensor([1, limit])})
+    with pytest.raises(ConvergenceError, match="h holds NaN or -inf"):
+        layer(torch.zeros(1, 2))
+
+
 LAYERS = {
     "equilibrium": lambda: Equilibrium(3, 3).double(),
     "fixed point": lambda: FixedPoint(nn.Bilinear(3, 3, 3)).double(),
