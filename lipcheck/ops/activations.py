@@ -244,6 +244,9 @@ HARDSWISH = hard_gate()
 ERF = smooth("erf", torch.erf, lambda x: 2 / math.sqrt(math.pi) * torch.exp(-x * x), 0.0, span=(-1.0, 1.0))
 EXP = smooth("exp", torch.exp, torch.exp, span=(0.0, INF), noise=TINY)
 LOG = smooth("log", torch.log, torch.reciprocal, domain=(0.0, INF), pole=0.0)
+LOG_GAMMA = smooth(
+    "log_gamma", torch.lgamma, torch.digamma, turns=(1.4616321449683623,), domain=(0.0, INF), pole=0.0
+)
 SIN = Wave("sin", torch.sin, (), ())
 COS = Wave("cos", torch.cos, (), (), phase=math.pi / 2)
 TAN = smooth("tan", torch.tan, lambda x: x.cos() ** -2, 0.0, domain=(-1.5707, 1.5707))
