@@ -217,3 +217,21 @@ def test_data_is_checked_before_it_is_widened(shape, message, tmp_path, monkeypa
     np.savez(file := tmp_path / "data.npz", x=np.zeros(shape, np.int8), y=np.zeros(9, np.int8))
     with pytest.raises(lipcheck.LipcheckError, match=message):
         lipcheck.certify(linear_of(torch.eye(2)), data=file, radius=0.1)
+
+
+class Gain(nn.Module):
+    def __init__(self, dtype=torch.float64):
+        super().__init__()
+        self.gain, self.layer = nn.Parameter(torch.tensor(2.0, dtype=dtype)), linear_of(torch.eye(2))
+
+    def forward(self, x):
+        return self.gain * self.layer(x) + 1000
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, HALF])
+def test_a_scalar_does_not_decide_the_dtype(dtype, tmp_path):
+    model, x = Gain(dtype), NEAR_THE_DIAGONAL
+    torch.save(model.state_dict(), tmp_path / "m.pt")
+    for source, options in ((model, {}), (tmp_path / "m.pt", {"arch": f"{__name__}:Gain"})):
+        result = lipcheck.certify(source, data=(x, torch.ones(len(x)).long()), radius=0.1, **options)
+        assert_true_of(lambda points: classes(model(points.float())), result, x)

@@ -176,10 +176,17 @@ def _untied(missing: list[str], module: nn.Module, state: StateDict) -> list[str
 
 
 def _widen(module: nn.Module, state: StateDict) -> None:
-    """Loading rounds to the module's dtype, so that must hold every stored value."""
-    stored = {
-        each.dtype for each in state.values() if each.dtype.is_floating_point and each.dtype.itemsize > 1
+    """Loading rounds to the module's dtype, so that must hold every stored value.
+
+    A scalar is widened alone, as it does not decide the dtype in which the model computes.
+    """
+    floats = {
+        k: each for k, each in state.items() if each.dtype.is_floating_point and each.dtype.itemsize > 1
     }
-    own = {each.dtype for each in module.parameters() if each.is_floating_point()}
+    stored = {each.dtype for each in floats.values() if each.shape}
+    own = {each.dtype for each in module.parameters() if each.is_floating_point() and each.dim()}
     if own and own != {widest := reduce(torch.promote_types, stored | own)}:
         module.to(widest)
+    for key, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if key in floats and tensor.is_floating_point() and not (own and tensor.dim()):
+            tensor.data = tensor.data.to(torch.promote_types(tensor.dtype, floats[key].dtype))

@@ -69,10 +69,17 @@ class Input:
 
 
 def working_tensor(module: nn.Module) -> Tensor:
-    """An empty tensor with the dtype and the device that the module's inputs need."""
-    stored = [*module.parameters(), *module.buffers()]
-    first = next((tensor for tensor in stored if tensor.is_floating_point()), torch.empty(0))
-    return torch.empty(0, dtype=first.dtype, device=first.device)
+    """An empty tensor with the dtype and the device that the module's inputs need.
+
+    A scalar follows the tensor that it meets, so it tells neither. A module with nothing else gets the
+    coarser of its dtype and the default one, as a radius that allows for that rounding allows for both.
+    """
+    stored = [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point()]
+    if shaped := [tensor for tensor in stored if tensor.dim()]:
+        return torch.empty(0, dtype=shaped[0].dtype, device=shaped[0].device)
+    candidates = [*stored[:1], torch.empty(0)]
+    dtype = max((tensor.dtype for tensor in candidates), key=lambda each: torch.finfo(each).eps)
+    return torch.empty(0, dtype=dtype, device=candidates[0].device)
 
 
 def parameters_of(module: nn.Module) -> list[inspect.Parameter]:

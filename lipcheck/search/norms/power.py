@@ -143,7 +143,10 @@ def _origin(
 ) -> Tensor:
     """A zero input that the function accepts."""
     stored = [*fn.parameters(), *fn.buffers()] if isinstance(fn, nn.Module) else []
-    if weights := [each for each in stored if each.is_floating_point()]:
+    # A scalar follows the dtype of the tensor that it meets.
+    if weights := sorted(
+        (each for each in stored if each.is_floating_point()), key=lambda each: not each.dim()
+    ):
         dtype, device = dtype or weights[0].dtype, device or weights[0].device
     for candidate in [dtype] if dtype else [torch.float64, torch.float32, torch.float16, torch.bfloat16]:
         origin = torch.zeros(tuple(shape), dtype=candidate, device=device)
