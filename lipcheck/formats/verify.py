@@ -15,6 +15,8 @@ from lipcheck.errors import ModelError
 from lipcheck.formats.samples import samples_for
 from lipcheck.graph import Box, Graph, Node, Value
 from lipcheck.ops import Activation, BatchNorm, Opaque, Resample
+from lipcheck.ops.pooling import Sparse
+from lipcheck.ops.vector import Distance
 
 Outputs = Sequence[Tensor | None]
 Original = Callable[..., Outputs]
@@ -195,6 +197,9 @@ class _SampleRun:
         ):  # Its bias may cancel the scaled mean, and not that one's rounding.
             scaled = (node.op.mean.tensor * node.op.slope).expand_as(result)
             result = result + (self._rounded(node, scaled) - scaled)
+        if isinstance(node.op, Distance) and node.op.offset < math.inf:  # Its terms cancel.
+            terms = node.op.terms(result)
+            result = (result.square() + (self._rounded(node, terms) - terms)).abs().sqrt()
         return self._rounded(node, result)
 
     def _rounded(self, node: Node, x: Tensor) -> Tensor:
@@ -208,7 +213,9 @@ class _SampleRun:
         smooth = isinstance(node.op, Activation) and not node.op.curve.homogeneous
         floor = 1.0 if smooth or node.op.kind == "recurrent" else self.limits.tiny
         roundings = 4 if self.limits.bits > 16 else 0.5
-        if isinstance(node.op, Resample) and self.limits.bits > 16:
+        if isinstance(node.op, Sparse):
+            roundings = max(roundings, node.op.reach / 4, math.sqrt(node.op.terms) / 2)
+        elif isinstance(node.op, Resample) and self.limits.bits > 16:
             # A resize rounds its coordinates, which are as large as the axis is long.
             roundings = max(roundings, *(taps.size / 4 for taps in node.op.axes.values()))
         noise = torch.randn(x.shape, generator=self.generator, dtype=torch.float32)

@@ -114,6 +114,19 @@ class Resample(Linear):
 
 
 @dataclass(frozen=True, eq=False)
+class Sparse(Resample):
+    """A matrix that indices or a grid spell out, so that one size tells nothing of another."""
+
+    reach: float = 0.0
+    """How large the coordinates are from which a runtime computes the weights."""
+
+    @property
+    def terms(self) -> int:
+        """The most that a runtime adds into one entry. A grid's 4 x 4 taps can fall on fewer places."""
+        return max(16 * bool(self.reach), *(taps.index.shape[1] for taps in self.axes.values()))
+
+
+@dataclass(frozen=True, eq=False)
 class Sum(Linear):
     """A sum over n entries has gain sqrt(n), and a mean 1 / sqrt(n). The axes stay, with length 1."""
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from lipcheck.graph import EVERYTHING, Box, Op, Site
 from lipcheck.graph.box import around
 from lipcheck.ops.base import largest_along
+from lipcheck.ops.entrywise import Affine
 from lipcheck.ops.layers import Conv
 from lipcheck.rounding import Number, error_of, float_above, root
 from lipcheck.spectral import Bound, size_free_conv_norm
@@ -55,6 +56,14 @@ class SizeFreeConv(Conv):
         reach = self._across_channels(site.box.magnitude, len(site.shape), forward=True)
         bias = self.bias.tensor.double().reshape(reach.shape) if self.bias else torch.zeros_like(reach)
         return around(bias, reach * (1 + error_of(self.weight.tensor.numel())))
+
+
+@dataclass(frozen=True, eq=False)
+class AnyShift(Affine):
+    """y = x + c, so dy = dx whatever c is at another size."""
+
+    def image(self, site: Site) -> Box:
+        return EVERYTHING
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from lipcheck.ops.lowering import Lowering, Variable
 
 
-def length(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """The l2 length along the axes, scaled first so that the squares neither overflow nor vanish."""
+def length(x: Tensor, axes: Sequence[int], order: float = 2) -> Tensor:
+    """The length along the axes, scaled first so that the powers neither overflow nor vanish."""
     scale = x.abs().amax(tuple(axes), keepdim=True)
     ordinary = (scale > 0) & scale.isfinite()
-    return (scale * torch.linalg.vector_norm(x / scale, dim=tuple(axes), keepdim=True)).where(ordinary, scale)
+    return (scale * torch.linalg.vector_norm(x / scale, order, tuple(axes), True)).where(ordinary, scale)
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,6 +173,52 @@ class Length(LogSumExp):
 
     def lower(self, to: Lowering, *inputs: Variable) -> Variable:
         return to.power(to.squares(inputs[0], self.axes, mean=False), 0.5)
+
+
+@dataclass(frozen=True, eq=False)
+class Distance(Length):
+    """The length of x - c, which a runtime may get as the root of |x|^2 - 2 x'c + |c|^2."""
+
+    offset: float = 0.0
+    """At least |c|, or infinite."""
+
+    def terms(self, distance: Tensor) -> Tensor:
+        """The sizes of those terms add up to at most (|x| + |c|)^2 <= (|x - c| + 2 |c|)^2."""
+        return (distance + 2 * self.offset).square()
+
+
+@dataclass(frozen=True, eq=False)
+class PowerLength(AlongAxes):
+    """| |a|_p - |b|_p | <= |a - b|_p <= max(1, n^(1/p - 1/2)) |a - b| for p > 1. The axes stay."""
+
+    order: float
+    kind = "pool"
+    label = "lp_length"
+
+    def run(self, *inputs: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(inputs[0], self.order, self.axes, True)
+
+    def shape_for(self, *shapes: Shape) -> Shape:
+        return reduced(shapes[0], self.axes)
+
+    def _error(self, site: Site) -> float:
+        """The root undoes what the powers do to a rounding. The exponent 1 / p is rounded too."""
+        return error_of(2 * count(site.shape, self.axes) + 16)
+
+    def gains(self, site: Site) -> Sequence[Number]:
+        power = count(site.shape, self.axes) ** (1 / self.order - 0.5)
+        return [power * (1 + self._error(site)) if self.order < 2 else 1.0]
+
+    def push_abs(self, site: Site, *radii: Tensor) -> Tensor:
+        return length(radii[0], self.axes, self.order) * (1 + self._error(site))
+
+    def pull_abs(self, site: Site, weight: Tensor) -> Sequence[Tensor]:
+        return [weight]
+
+    def image(self, site: Site) -> Box:
+        sizes = Box(site.box.least_magnitude, site.box.magnitude)
+        lengths = sizes.through(lambda x: length(x, self.axes, self.order), site.shape)
+        return lengths.widened(self._error(site), TINY).within(0.0, math.inf)
 
 
 @dataclass(frozen=True, eq=False)

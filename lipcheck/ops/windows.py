@@ -51,6 +51,18 @@ class Taps:
         return Taps(index, matrix.double().gather(1, index), matrix.shape[1])
 
     @staticmethod
+    def of_entries(rows: Tensor, columns: Tensor, weights: Tensor, shape: tuple[int, int]) -> Taps:
+        """Weights at one place add up."""
+        places, owners = (rows * shape[1] + columns).unique(return_inverse=True)
+        sums = torch.zeros(len(places), dtype=torch.float64).index_add(0, owners, weights.double())
+        rows, counts = places // shape[1], (places // shape[1]).bincount(minlength=shape[0])
+        slots = rows, torch.arange(len(rows)) - (counts.cumsum(0) - counts)[rows]
+        blank = rows.new_zeros(shape[0], max(1, int(counts.max())))
+        return Taps(
+            blank.index_put(slots, places % shape[1]), blank.double().index_put(slots, sums), shape[1]
+        )
+
+    @staticmethod
     def sums(window: Window, size: int) -> Taps:
         positions = window.positions(size)
         inside = (positions >= 0) & (positions < size)
@@ -79,6 +91,12 @@ class Taps:
 
     def matrix(self) -> Tensor:
         return self.weight.new_zeros(self.outputs, self.size).scatter_add(1, self.index, self.weight)
+
+    def transposed(self) -> Taps:
+        used = self.weight != 0
+        return Taps.of_entries(
+            self.index[used], used.nonzero()[:, 0], self.weight[used], (self.size, self.outputs)
+        )
 
     def absolute(self) -> Taps:
         return Taps(self.index, self.weight.abs(), self.size, self.window)

@@ -76,6 +76,40 @@ def test_the_crop_between_two_convolutions_counts():
     assert everywhere(nn.Sequential(first, second), (1, 1, 16), tight=True).upper >= 1
 
 
+@pytest.mark.parametrize("norm", [1, 2, float("inf")])
+@pytest.mark.parametrize(
+    "joined",
+    [
+        lambda x: torch.cat([x, torch.full_like(x, 0.1)], 1),
+        lambda x: torch.cat([x, torch.ones_like(x[:, :1]) * 0.1], 1),
+        lambda x: torch.cat([x, x.new_full((1, 1, x.shape[2]), 0.1)], 1),
+        lambda x: torch.cat([x, torch.tensor(0.1).expand(x.shape)], 1),
+        lambda x: torch.cat([x, torch.tensor([0.1]).repeat(len(x), 1, x.size(2))], 1),
+        lambda x: torch.stack([x[:, 0], torch.ones_like(x[:, 0])], 1),
+        lambda x: F.pad(x, (0, 0, 0, 1), value=0.1),
+    ],
+)
+def test_a_channel_of_one_number_is_no_obstacle(joined, norm):
+    model = nn.Sequential(Lambda(joined), conv_of([[1, 1, 1], [0, 0.1, 0]], padding=1), nn.ReLU())
+    assert 3 <= everywhere(model, (1, 1, 4), norm=norm).upper <= 3.11
+
+
+def test_the_value_of_such_a_channel_is_not_relied_on():
+    levels = torch.cat([torch.zeros(5000), torch.ones(1)])
+    model = Lambda(lambda x: torch.cat([x, levels[: x.shape[2]].expand_as(x)], 1))
+    model = nn.Sequential(model, conv_of([[1], [9]]), nn.Hardtanh(5, 20))
+    assert everywhere(model, (1, 1, 4), input_range=(0, 1)).upper >= 1
+
+
+def test_a_scatter_has_a_bound_across_channels_only():
+    index = torch.tensor([0, 0])
+    across = Lambda(lambda x: torch.zeros_like(x).index_add(1, index, x))
+    assert everywhere(across, (1, 2, 8)).upper == pytest.approx(2**0.5)
+    grid = torch.tensor([[[[-0.5, 0.0], [0.5, 0.0]]]])
+    sampling = Lambda(lambda x: F.grid_sample(x, grid, "nearest", align_corners=False))
+    assert everywhere(sampling, (1, 1, 8, 8)).status == "unsupported"
+
+
 def test_a_global_mean_counts_as_at_the_smallest_size():
     model = nn.Sequential(conv_of([[2]]), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Identity())
     assert everywhere(model, (1, 1, 100)).upper == pytest.approx(2)

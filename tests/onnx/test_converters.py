@@ -400,3 +400,29 @@ def test_every_attribute_in_the_specification_is_read_or_known_not_to_matter():
         for name in schema.attributes
     }
     assert attributes - words <= UNREAD
+
+
+@pytest.mark.parametrize("corners", [0, 1])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(
+    ("opset", "mode", "shape"),
+    [(16, "bilinear", IMAGE), (16, "nearest", IMAGE), (20, "cubic", IMAGE), (20, "linear", [2, 1, 2, 3, 4])],
+)
+def test_sampling_on_a_stored_grid(opset, mode, shape, padding, corners, tmp_path):
+    # In quarters, so that some points lie halfway between entries.
+    grid = np.round(6 * weights(shape[0], *[5] * (len(shape) - 2), len(shape) - 2)) / 4
+    step = node("GridSample", "x,g", mode=mode, padding_mode=padding, align_corners=corners)
+    assert_reads_like_runtime(model_of(step, shape, {"g": grid}, opset=opset), tmp_path, linear=True)
+
+
+def test_sums_into_zeros_have_the_norm_of_their_matrix(tmp_path):
+    constants = {"c": np.zeros((2, 3), np.float32), "i": [[0] * 3, [-1] * 3, [0] * 3]}
+    model = model_of(node("ScatterElements", "c,i,x", reduction="add"), [3, 3], constants)
+    assert assert_reads_like_runtime(model, tmp_path, linear=True).upper == pytest.approx(math.sqrt(2))
+
+
+@pytest.mark.parametrize(("size", "corners"), [([1, 2, 3, 4], 0), ([1, 2, 3, 4], 1), ([2, 1, 2, 3, 2], 0)])
+def test_sampling_on_an_affine_grid(size, corners, tmp_path):
+    constants = {"t": weights(size[0], len(size) - 2, len(size) - 1), "s": size}
+    nodes = [node("AffineGrid", "t,s", "g", align_corners=corners), node("GridSample", "x,g")]
+    assert_reads_like_runtime(model_of(nodes, size, constants, opset=20), tmp_path, linear=True)

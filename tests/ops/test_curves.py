@@ -6,6 +6,14 @@ from torch.nn import functional as F
 
 from lipcheck.ops import EVERYTHING, Box, NoBound
 from lipcheck.ops import activations as A
+from lipcheck.ops import slopes as S
+
+aten = torch.ops.aten
+
+
+def backward(operator, **options):
+    return lambda x: operator(torch.ones_like(x), x, **options)
+
 
 # The curve, torch's own version of it, and the range of its slopes, solved to 8 digits and rounded outward.
 GLOBAL = {
@@ -26,6 +34,15 @@ GLOBAL = {
     "gelu_tanh": (A.GELU_TANH, lambda x: F.gelu(x, approximate="tanh"), -0.12899307, 1.12899307),
     "silu": (A.SILU, F.silu, -0.09983933, 1.09983933),
     "mish": (A.MISH, F.mish, -0.11252613, 1.08849817),
+    "silu_slope": (S.SILU, backward(aten.silu_backward), -0.03691438, 0.5),
+    "gelu_slope": (S.GELU, backward(aten.gelu_backward), -0.10798194, 0.79788457),
+    "gelu_tanh_slope": (
+        S.GELU_TANH,
+        backward(aten.gelu_backward, approximate="tanh"),
+        -0.10791352,
+        0.79788457,
+    ),
+    "mish_slope": (S.MISH, backward(aten.mish_backward), -0.05903336, 0.64420464),
     "hardswish": (A.HARDSWISH, F.hardswish, -0.5, 1.5),
     "sigmoid": (A.SIGMOID, torch.sigmoid, 0, 0.25),
     "hard_sigmoid": (A.hard_sigmoid(), F.hardsigmoid, 0, 1 / 6),
@@ -47,6 +64,7 @@ LOCAL = {
     "inverse_square": (A.power(-2), lambda x: x**-2, -6, -0.01),
     "exp": (A.EXP, torch.exp, -6, 6),
     "log": (A.LOG, torch.log, 0.01, 6),
+    "log_gamma": (A.LOG_GAMMA, torch.lgamma, 0.01, 6),
     "negative_celu": (A.celu(-1.0), lambda x: F.celu(x, -1.0), -6, 6),
     "tan": (A.TAN, torch.tan, -1.5, 1.5),
     "asin": (A.ASIN, torch.asin, -0.99, 0.99),

@@ -8,6 +8,7 @@ import torch
 from lipcheck import ops
 from lipcheck.graph import Const, ConvGeometry
 from lipcheck.ops import Box, Site, Taps, Window, activations
+from lipcheck.ops.vector import PowerLength
 from tests.graphs import const, random_const
 from tests.norms import searching
 from tests.oracles import jacobian
@@ -58,6 +59,8 @@ CASES = {
     "log_softmax": (ops.LogSoftmax((0, 1)), [(2, 3)]),
     "log_sum_exp": (ops.LogSumExp((1,)), [(2, 3)]),
     "length": (ops.Length((1,)), [(2, 3)]),
+    "lp_length": (PowerLength((1,), 1.5), [(2, 3)]),
+    "high_lp_length": (PowerLength((0, 1), 5), [(2, 3)]),
     "sort": (ops.Sort((1,), descending=True), [(2, 3)]),
     "layer_norm": (ops.Standardize((1,), 0.01, True, "layer_norm"), [(2, 4)]),
     "rms_norm": (ops.Standardize((1,), 0.01, False, "rms_norm"), [(2, 4)]),

@@ -42,6 +42,8 @@ _JUMPS = {
     "sign", "sgn", "round", "floor", "ceil", "trunc", "frac", "heaviside", "hardshrink", "threshold",
     "softplus", "floor_divide", "remainder", "fmod", "copysign", "fake_quantize_per_tensor_affine_cachemask",
     "fake_quantize_per_channel_affine_cachemask", "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams",
+    "softplus_backward", "elu_backward", "hardtanh_backward", "hardsigmoid_backward", "hardswish_backward",
+    "softshrink_backward", "_prelu_kernel_backward",
 }  # fmt: skip
 _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _COPIES = {"clone", "copy", "_unsafe_view", "fill", "zero"}

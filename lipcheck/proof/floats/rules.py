@@ -46,8 +46,9 @@ from lipcheck.ops import (
 from lipcheck.ops.base import count, largest
 from lipcheck.ops.fourier import Circulant, Fourier
 from lipcheck.ops.normalization import Normalizing
+from lipcheck.ops.pooling import Sparse
 from lipcheck.ops.roots import RootOfSquares
-from lipcheck.ops.vector import AlongAxes, length
+from lipcheck.ops.vector import AlongAxes, Distance, PowerLength, length
 from lipcheck.proof.floats.precision import Precision, casts
 
 _SECOND_ORDER = 32
@@ -199,8 +200,17 @@ def _rule(op: Op, step: Step) -> Tensor:
 
 @_rule.register
 def _one_rounding(op: Add | Mul | Constant, step: Step) -> Tensor:
-    """u |y|."""
-    return step.precision.unit * step.result + _flushed(step)
+    """u |y|. A scatter adds its n terms onto the other side one by one, for gamma_n of that side."""
+    lost = step.precision.unit * step.result + _flushed(step)
+    for value, other in zip(step.node.inputs if isinstance(op, Add) else (), step.sizes[::-1], strict=False):
+        if (before := step.graph.producers.get(value)) and isinstance(before.op, Sparse):
+            lost = lost + _in_turn(step.precision, before.op) * other
+    return lost
+
+
+def _in_turn(p: Precision, op: Sparse) -> float:
+    """gamma_(n+2) in the dtype itself, as a scatter keeps no wider sum. Capped where it says nothing."""
+    return math.expm1(min(700.0, (op.terms + 2) * p.unit))
 
 
 def _flushed(step: Step, terms: Tensor | float = 1.0) -> Tensor:
@@ -268,6 +278,8 @@ def _joins_the_sum(step: Step, offset: Tensor) -> Tensor:
     node: Node | None = step.node
     while node and isinstance(node.op, Diagonal | Copying) and len(node.inputs) == 1:
         node = step.graph.producers.get(node.inputs[0])
+    if node and isinstance(node.op, Sparse):
+        return _in_turn(step.precision, node.op) * offset
     return step.precision.gamma(_fan_in(node.op) if node else 0) * offset
 
 
@@ -319,6 +331,19 @@ def _resample(op: Resample, step: Step) -> Tensor:
     shifted = 8 * p.gamma(places) + 4 * p.unit * bool(places)
     lost = lost + shifted * peak(step.sizes[0], lost)
     return lost.where(n * step.terms <= p.working.largest, math.inf)
+
+
+@_rule.register
+def _sparse(op: Sparse, step: Step) -> Tensor:
+    """gamma_(n+2) |W| |x|. A coordinate c is within 4 u c, and the weights' slopes add up to under 8.
+
+    That also covers the rounding of the weights, and of terms that the matrix has merged.
+    """
+    p = step.precision
+    lost = _in_turn(p, op) * step.terms + _flushed(step, op.terms)
+    if op.reach:
+        lost = lost + 32 * p.unit * (op.reach + op.terms) * peak(step.sizes[0], lost)
+    return lost.where(op.terms * step.terms <= p.largest, math.inf)
 
 
 @_rule.register
@@ -376,6 +401,28 @@ def _root(op: Length | RootOfSquares, step: Step) -> Tensor:
     lost = lost + step.push(*(torch.full_like(size, math.sqrt(p.tiny)) for size in step.sizes))
     widest = sum((peak(size, step.result) for size in step.sizes), step.result)
     return lost.where(widest.square() <= p.largest, math.inf)
+
+
+@_rule.register
+def _distance(op: Distance, step: Step) -> Tensor:
+    """The square is within e = gamma_(2n+4) of its terms' sizes, so the root within sqrt(e), and e / y."""
+    p, n = step.precision, count(step.node.inputs[0].shape, op.axes)
+    terms = op.terms(step.result)
+    square = (p.gamma(2 * n + 4) + 4 * p.unit) * terms + 4 * n * p.tiny
+    least = length(step.boxes[0].least_magnitude, (-1,))
+    return (_root(op, step) + square.sqrt().fmin(square / least)).where(terms <= p.largest, math.inf)
+
+
+@_rule.register
+def _power_root(op: PowerLength, step: Step) -> Tensor:
+    """The sum of powers is within gamma_n + lib of itself, and loses n tiny to underflow.
+
+    The root adds lib, and rounding p and 1 / p moves y by 2 u |log y| of itself.
+    """
+    p, n = step.precision, count(step.node.inputs[0].shape, op.axes)
+    share = p.gamma(n + 1) + 2 * p.library + 4 * p.unit * (1 - math.log(p.working.tiny))
+    lost = share * step.result + ((n + 1) * p.tiny) ** (1 / op.order)
+    return lost.where(step.result**op.order <= p.largest, math.inf)
 
 
 @_rule.register

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -11,7 +11,9 @@ from lipcheck.graph import EVERYTHING, Graph, NoBound, Node, Op
 from lipcheck.graph.constants import constants_of
 from lipcheck.ops import (
     Activation,
+    Affine,
     Concat,
+    Constant,
     Conv,
     Copying,
     Dense,
@@ -28,7 +30,8 @@ from lipcheck.ops import (
     UnitLength,
 )
 from lipcheck.ops.base import with_rank
-from lipcheck.ops.sizefree import Averaging, SizeFreeConv, StandIn
+from lipcheck.ops.pooling import Sparse
+from lipcheck.ops.sizefree import AnyShift, Averaging, SizeFreeConv, StandIn
 from lipcheck.ops.vector import AlongAxes
 from lipcheck.proof.layerwise import Layerwise
 from lipcheck.proof.paths import L2, Norm
@@ -81,14 +84,20 @@ def _size_free(node: Node, readings: SizeReadings, norm: Norm) -> Op:
         if not readings.others and any(axes) and not all(axes):
             raise no_rule("it joins a map to a tensor of a fixed size")
         return copying(node, twins, readings) if growing else fixed_copying(twins)
-    if growing and isinstance(op, MaxPool | Resample):
+    if readings.others and _is_filled(twins, growing):
+        # No difference depends on such a map. Its value is forgotten, as a few sizes cannot prove it.
+        return AnyShift(shift=op.shift) if isinstance(op, Affine) else StandIn(op, ())
+    if isinstance(op, Sparse):
+        if not growing.isdisjoint(op.axes):
+            raise no_rule("its indices or its grid fix the size")
+    elif growing and isinstance(op, MaxPool | Resample):
         sums = [column_sum([getattr(t.op, "axes", {}).get(axis) for t in twins], op) for axis in op.axes]
         if any(getattr(twin.op, "axes", {}).keys() - op.axes.keys() for twin in twins):
             raise no_rule("it resizes to a fixed size")
         return Averaging.of(op, 1, times(*sums))
     if not all(alike(op, twin.op) for twin in twins[1:]):
         raise no_rule("its constants change with the size")
-    if not growing:
+    if not growing or isinstance(op, Sparse):
         return op
     if isinstance(op, Conv):
         return SizeFreeConv(op.weight, op.bias, op.geometry)
@@ -106,6 +115,15 @@ def _size_free(node: Node, readings: SizeReadings, norm: Norm) -> Op:
     if isinstance(op, Sum | AlongAxes | Standardize | UnitLength):
         return op if growing.isdisjoint(op.axes) else _along_the_map(node, norm)
     raise no_rule("it has a rule for one size only")
+
+
+def _is_filled(twins: Sequence[Node], growing: frozenset[int]) -> bool:
+    """Whether it gives or adds a finite map with one number at every place of a channel, as a noise level."""
+    if not all(isinstance(t.op, Constant) or (isinstance(t.op, Affine) and not t.op.scale) for t in twins):
+        return False
+    maps = [with_rank(each, len(twin.output.shape)) for twin in twins for each in _tensors_of(twin.op)]
+    spans = [(each, axis) for each in maps for axis in growing if each.shape[axis] > 1]
+    return bool(spans) and all((each.diff(dim=axis) == 0).all() for each, axis in spans)
 
 
 def _tensors_of(op: Op) -> Iterator[Tensor]:

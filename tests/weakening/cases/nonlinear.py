@@ -9,6 +9,7 @@ from lipcheck import ops
 from lipcheck.ops import Taps, Window, activations
 from lipcheck.ops.deviation import OverDeviation
 from lipcheck.ops.recurrent import _LOG_ROUNDING
+from lipcheck.ops.vector import PowerLength
 from tests.graphs import const, graph_of
 from tests.weakening.answers import tensor
 from tests.weakening.build import box, on, site
@@ -84,6 +85,13 @@ def lengths(_):
     for lo, hi in (([1.0, 1.0], [1.0, 2.0**-30]), ([1e-200, 2e-200], [1e200, 3e200])):
         here = on(op, box(np.minimum(lo, hi).tolist(), np.maximum(lo, hi).tolist()))
         yield holds(op.image(here), norm(here.box.lo), norm(here.box.hi))
+
+
+def lengths_of_other_orders(_):
+    op = PowerLength((0,), 1.5)
+    yield above([*op.gains(site(op, (64,))), *PowerLength((0,), 3).gains(site(op, (64,)))], [2, 1])
+    yield from _absolute(op, site(op, (8,)), [[3.0] * 8], 12, [2.0], 2)
+    yield holds(op.image(on(op, box([1.0] * 8, [3.0] * 8))), 4, 12)
 
 
 def the_least_floats(_):

@@ -1,17 +1,18 @@
-"""Slices, gathers and scatters. Constant indices only copy entries, and computed ones jump."""
+"""Slices, gathers, scatters and sampling. Constant indices only copy entries, and computed ones jump."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from lipcheck.formats.grids import sampled
 from lipcheck.formats.onnx.step import NoRule, OnnxNode, converts
+from lipcheck.formats.scatter import places_of, scattered
 from lipcheck.graph import Const, Shape
-from lipcheck.ops import MaxPool, Operand, Resample, Taps
+from lipcheck.ops import Operand
 
 
 @converts("Slice")
@@ -85,40 +86,44 @@ def gather(step: OnnxNode) -> Operand:
 
 @converts("Scatter", "ScatterElements", "ScatterND")
 def scatter(step: OnnxNode) -> Operand:
-    """Lays the data and the updates end to end. Each output then copies one entry, or combines a few."""
-    data, index, updates, b = step[0], step[1], step[2], step.b
+    data, index, updates = step[0], step[1], step[2]
     if not isinstance(index, Const):
         raise NoRule("its indices depend on the input, so it jumps", "unbounded")
-    how, size = step.choice("reduction", ("none", "add", "max", "min"), "none"), math.prod(data.shape)
+    how = step.choice("reduction", ("none", "add", "max", "min"), "none")
     pick, shape = _picker(step)
     if shape != updates.shape:
         raise ValueError("its updates do not fit its indices")
-    targets = pick(torch.arange(size).reshape(data.shape), index.tensor).flatten()
-    both = b.concat([b.reshape(data, (-1,)), b.reshape(updates, (-1,))], 0)
-    taps = _contributions(step, targets, size)
-    if how == "none":
-        if taps.index.shape[1] > 2:
-            raise NoRule("it writes one place twice, in an order that ONNX leaves open")
-        last = taps.index.amax(1)
-        result = b.move("scatter", lambda flat: flat.index_select(0, last.to(flat.device)), both)
-    elif how == "min":
-        result = b.neg(b.apply(MaxPool({0: taps}, "scatter_min"), b.neg(both)))
-    else:
-        result = b.apply(
-            MaxPool({0: taps}, "scatter_max") if how == "max" else Resample({0: taps}, "scatter_add"), both
-        )
-    return b.reshape(result, data.shape)
+    step.require_room(data.shape)
+    return scattered(step.b, how, data, pick(places_of(data.shape), index.tensor), updates)
 
 
-def _contributions(step: OnnxNode, targets: Tensor, size: int) -> Taps:
-    """For each output, its own entry of the data and every update that lands on it."""
-    landing, order = torch.cat([torch.arange(size), targets]).sort(stable=True)
-    counts = landing.bincount()
-    shape = (size, int(counts.max()))
-    step.require_room(shape)
-    slots = (landing, torch.arange(len(landing)) - (counts.cumsum(0) - counts)[landing])
-    weight = torch.zeros(shape, dtype=torch.float64).index_put(slots, torch.ones((), dtype=torch.float64))
-    return Taps(torch.zeros(shape, dtype=torch.int64).index_put(slots, order), weight, len(landing))
+@converts("GridSample")
+def grid_sample(step: OnnxNode) -> Operand:
+    x, grid = step[0], step.tensor(1)
+    names = ("bilinear", "nearest", "bicubic") if step.version < 20 else ("linear", "nearest", "cubic")
+    mode = step.choice("mode", names).removeprefix("bi")
+    padding = step.choice("padding_mode", ("zeros", "border", "reflection"))
+    if step.rank < 3 or (grid.dim(), len(grid), grid.shape[-1]) != (step.rank, x.shape[0], step.rank - 2):
+        raise ValueError("its grid does not fit its input")
+    if mode == "cubic" and step.rank != 4:
+        raise NoRule("cubic sampling has a rule in two dimensions only")
+    step.require_room((*x.shape[:2], *grid.shape[1:-1]))
+    return sampled(step.b, x, grid, mode, padding, corners=step.flag("align_corners"))
+
+
+@converts("AffineGrid")
+def affine_grid(step: OnnxNode) -> Operand:
+    """The specification's own definition fails for a batch of one."""
+    theta, (samples, _, *sizes), corners = step[0], step.required(1), step.flag("align_corners")
+    if theta.shape != (samples, len(sizes), len(sizes) + 1) or min(sizes) < 1:
+        raise ValueError("its matrices do not fit its size")
+    if corners and 1 in sizes:
+        raise NoRule("runtimes differ on where the corners of an axis of one entry lie")
+    step.require_room((samples, *sizes, len(sizes) + 1))
+    axes = [(2 * torch.arange(n).double() + 1 - n) / (n - corners) for n in sizes]
+    places = torch.meshgrid(*axes, indexing="ij")[::-1]
+    points = Const(torch.stack([*places, torch.ones_like(places[0])], -1).flatten(0, -2))
+    return step.b.reshape(step.b.matmul(points, step.b.swap_last(theta)), (samples, *sizes, len(sizes)))
 
 
 @converts("Compress")

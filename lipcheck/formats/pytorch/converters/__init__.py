@@ -3,12 +3,15 @@
 from lipcheck.formats.pytorch.converters import (  # noqa: F401
     arithmetic,
     attention,
+    backward,
+    distances,
     elementwise,
     layers,
     norms,
     pooling,
     recurrent,
     reductions,
+    sparse,
     views,
 )
 from lipcheck.formats.pytorch.converters.complex import convert_complex

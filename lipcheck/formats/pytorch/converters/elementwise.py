@@ -7,9 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lipcheck.formats.pytorch.converters.arithmetic import scaled
-from lipcheck.formats.pytorch.converters.table import Emitter, converts, fixed_tensor, real
+from lipcheck.formats.pytorch.converters.arithmetic import Scalar, scaled
+from lipcheck.formats.pytorch.converters.table import Emitter, NoRule, converts, fixed_tensor, real
 from lipcheck.formats.pytorch.converters.views import narrow
+from lipcheck.graph import Const
 from lipcheck.ops import Curve, Operand
 from lipcheck.ops import activations as curves
 
@@ -23,7 +24,7 @@ _CURVES = {
     "sin": curves.SIN, "cos": curves.COS, "tan": curves.TAN, "asin": curves.ASIN, "acos": curves.ACOS,
     "atan": curves.ATAN, "sinh": curves.SINH, "cosh": curves.COSH, "asinh": curves.ASINH,
     "acosh": curves.ACOSH, "atanh": curves.ATANH, "sqrt": curves.power(0.5), "rsqrt": curves.power(-0.5),
-    "reciprocal": curves.power(-1),
+    "reciprocal": curves.power(-1), "lgamma": curves.LOG_GAMMA,
 }  # fmt: skip
 
 _FAMILIES: dict[str, Callable[..., Curve]] = {
@@ -87,6 +88,14 @@ def expm1(b: Emitter, x: Operand) -> Operand:
 @converts("log1p")
 def log1p(b: Emitter, x: Operand) -> Operand:
     return b.activation(curves.LOG, b.add(x, real(1.0)))
+
+
+@converts("xlogy")
+def xlogy(b: Emitter, x: Scalar, y: Scalar) -> Operand:
+    """x log y. It differs only at y <= 0, where the logarithm has no bound."""
+    if isinstance(y := real(y), Const) and not (y.tensor > 0).all():
+        raise NoRule("it takes the logarithm of a constant that is not positive")
+    return b.mul(real(x), b.activation(curves.LOG, y))
 
 
 @converts("erfc")

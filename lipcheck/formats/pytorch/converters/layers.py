@@ -5,12 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+
 from lipcheck.formats.pytorch.converters.arithmetic import scaled
-from lipcheck.formats.pytorch.converters.table import Emitter, Padding, converts, fixed, per_axis
+from lipcheck.formats.pytorch.converters.table import Emitter, NoRule, Padding, converts, fixed, per_axis
+from lipcheck.formats.pytorch.converters.views import narrow
 from lipcheck.graph import Const, ConvGeometry
 from lipcheck.ops import Operand
+from lipcheck.ops.inner import unknown_layer
 
 Sizes = Sequence[int]
+
+_LONGEST_SUBSTITUTION = 64
+_INVERTED = "solve_triangular applies the inverse of its weights. Store that inverse in a dense layer"
 
 
 @converts("linear")
@@ -32,6 +39,35 @@ def addmm(b: Emitter, bias: Operand, left: Operand, right: Operand, beta: float,
         return linear(b, left, b.swap_last(right), bias)
     product = scaled(b, b.matmul(left, right), alpha)
     return b.add(product, scaled(b, bias, beta)) if beta else product
+
+
+@converts("linalg_solve_triangular")
+def solve_triangular(
+    b: Emitter, matrix: Operand, x: Operand, upper: bool, left: bool, unitriangular: bool
+) -> Operand:
+    """By substitution, a row at a time, as an inverse would be rounded. A diagonal matrix only divides."""
+    entries = fixed(matrix, "matrix").tensor
+    if not left:
+        return b.swap_last(
+            solve_triangular(b, Const(entries.mT), b.swap_last(x), not upper, True, unitriangular)
+        )
+    diagonal = entries.diagonal(0, -2, -1)[..., None]
+    diagonal = torch.ones_like(diagonal) if unitriangular else diagonal
+    others, size = entries.triu(1) if upper else entries.tril(-1), entries.shape[-1]
+    if not diagonal.all() or (others.any() and size > _LONGEST_SUBSTITUTION):
+        raise NoRule(f"its matrix is singular, or has over {_LONGEST_SUBSTITUTION} rows")
+    if b.keys:
+        b.unplaced.append(replace(unknown_layer(b.name, _INVERTED, "unknown"), keys=b.keys))
+    if not others.any():
+        return b.div(x, Const(diagonal))
+    solved: list[Operand] = []
+    for i in reversed(range(size)) if upper else range(size):
+        rest = narrow(b, x, -2, i, 1)
+        if solved:
+            row = others[..., i, i + 1 :] if upper else others[..., i, :i]
+            rest = b.sub(rest, b.matmul(Const(row[..., None, :]), b.concat(solved, -2)))
+        solved.insert(0 if upper else i, b.div(rest, Const(diagonal[..., i : i + 1, :])))
+    return b.concat(solved, -2)
 
 
 def _convolve(

@@ -25,10 +25,13 @@ from lipcheck.ops import (
     activations,
 )
 from lipcheck.ops.base import count
+from lipcheck.ops.vector import PowerLength
 
 Dims = int | Sequence[int] | None
 
 _LONGEST_SCAN = 4096
+_HIGHEST_ORDER = 16
+"""Higher powers of ordinary numbers leave float32."""
 
 
 def _reduce(how: str, b: Emitter, x: Operand, dim: Dims = None, keepdim: bool = False) -> Operand:
@@ -75,9 +78,31 @@ def norm(b: Emitter, x: Operand, order: float | None = 2, dim: Dims = None, keep
     if order in (2, None):
         return _along(Length, b, x, dim)
     how = {1: "sum", math.inf: "max", -math.inf: "min"}.get(order)  # type: ignore[arg-type]
+    if how is None and order is not None and 1 < order <= _HIGHEST_ORDER:
+        return _along(partial(PowerLength, order=order), b, x, dim)
     if how is None:
-        raise NoRule(f"lipcheck has rules for the 1, 2 and infinity norms, and this is the {order} norm")
+        raise NoRule(f"lipcheck has rules for the norms from 1 to {_HIGHEST_ORDER} and infinity, not {order}")
     return _reduce(how, b, b.activation(activations.ABS, x), dim, keepdim)
+
+
+def _loss(b: Emitter, entries: Operand, reduction: int) -> Operand:
+    return _reduce("mean" if reduction == 1 else "sum", b, entries) if reduction else entries
+
+
+@converts("mse_loss")
+def mse_loss(b: Emitter, x: Operand, target: Operand, reduction: int) -> Operand:
+    return _loss(b, b.activation(activations.power(2), b.sub(x, target)), reduction)
+
+
+@converts("binary_cross_entropy_with_logits")
+def binary_cross_entropy(
+    b: Emitter, x: Operand, target: Operand, weight: Operand | None, positive: Operand | None, reduction: int
+) -> Operand:
+    """Also a Bernoulli distribution's log_prob."""
+    if weight is not None or positive is not None:
+        raise NoRule("lipcheck has no rule for its weights")
+    entries = b.sub(b.mul(x, b.sub(real(1.0), target)), b.activation(activations.LOG_SIGMOID, x))
+    return _loss(b, entries, reduction)
 
 
 def _deviations(b: Emitter, x: Operand, dim: Dims, correction: float | None) -> tuple[Operand, float]:

@@ -58,6 +58,10 @@ def converter_for(schema: Schema, arguments: Mapping[str, Any]) -> Converter | N
     return converter if when is None or when(arguments) else None
 
 
+def converter_named(name: str) -> Converter:
+    return _TABLE[name][0]
+
+
 def real(operand: Operand | float) -> Operand:
     """A number, a mask or a tensor of integers as an operand of real arithmetic."""
     if isinstance(operand, int | float):

@@ -14,6 +14,7 @@ from torch import Tensor
 from lipcheck.formats.pytorch.converters.table import Emitter, NoRule, converts, fixed, real
 from lipcheck.formats.pytorch.memory import StorageLayout
 from lipcheck.formats.pytorch.tape import leaves, mapped
+from lipcheck.formats.scatter import scattered
 from lipcheck.graph import Const, Value
 from lipcheck.ops import Opaque, Operand
 
@@ -109,7 +110,10 @@ def index_put(b: Emitter, x: Operand, indices: Any, values: Operand, accumulate:
     plain = _plain(indices, old.device)
     written = aten.index(old, plain)
     if written.unique().numel() < written.numel():
-        raise NoRule("it writes to one entry more than once")
+        if not accumulate:
+            raise NoRule("it writes to one entry more than once")
+        spread = b.expand(b.reshape(real(values), values.shape[-written.dim() :]), written.shape)
+        return scattered(b, "add", real(x), written, spread)
     base = Const(torch.zeros(x.shape, dtype=torch.float64)) if accumulate else real(x)
     put = _pick(b, "index_put", aten.index_put(old, plain, new), base, real(values))
     return b.add(x, put) if accumulate else put
