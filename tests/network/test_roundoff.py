@@ -73,6 +73,15 @@ BODIES = {
         ),
     ),
 }  # fmt: skip
+TARGETS, GRID = torch.arange(24) % 2, torch.linspace(-3, 2, 50).sin().reshape(1, 5, 5, 2) * 1.4
+CENTRES = torch.linspace(0, 200, 30 * 24).cos().reshape(30, 24)
+IN_FLOAT32 = {
+    "index_add": (FLAT, lambda x: (x + 100).index_add(1, TARGETS, x)),
+    "grid": (MAPS, lambda x: F.grid_sample(x, GRID.to(x), "bicubic", "reflection", False)),
+    "distances": (FLAT, lambda x: torch.cdist(x + 10, (CENTRES + 10).to(x))),
+    "lp_distances": (FLAT, lambda x: torch.cdist(x, CENTRES.to(x), 3)),
+    "gradient": (FLAT, torch.func.grad(lambda x: (F.gelu(x) + F.mish(x) + x.tanh() + x.sigmoid()).sum())),
+}
 ITERATED = {
     "fft": lambda: Lambda(lambda x: torch.view_as_real(torch.fft.rfft(x))),
     "circulant": lambda: Lambda(lambda x: torch.fft.irfft(torch.fft.rfft(x[:, None]) * SYMBOL)),
@@ -119,6 +128,13 @@ def test_the_allowance_covers_what_torch_loses(name, is_narrow):
     lost, allowed = lost_and_allowed(BODIES[name][1](), BODIES[name][0], dtype)
     assert lost.any() and (lost <= allowed).all()
     assert allowed.median() < 2000 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("name", IN_FLOAT32)
+def test_the_allowance_covers_what_one_kernel_loses(name):
+    torch.manual_seed(0)
+    lost, allowed = lost_and_allowed(Lambda(IN_FLOAT32[name][1]), IN_FLOAT32[name][0], torch.float32)
+    assert lost.any() and (lost <= allowed).all() and allowed.max() < 0.05
 
 
 def test_the_allowance_covers_the_worst_order_of_summing():

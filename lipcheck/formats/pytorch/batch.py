@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from lipcheck.formats.pytorch.inputs import InputMismatch
 from lipcheck.formats.pytorch.invocation import Invocation
 from lipcheck.formats.pytorch.passes import passes_of
-from lipcheck.formats.pytorch.reading import read_nested
+from lipcheck.formats.pytorch.reading import read_nested, settled
 from lipcheck.formats.pytorch.recorder import WantsTokens
 
 SAMPLES = 5
@@ -34,9 +35,15 @@ def mixes_samples(module: nn.Module, one: Invocation, many: Invocation) -> bool:
             else:
                 yield torch.cat([x * math.nan if chosen == poisoned else x for chosen in _CHOSEN])
 
-    with passes_of(module, read_nested) as passes, suppress(InputMismatch, WantsTokens):
-        runs = [passes.outputs(one, lone), *(passes.outputs(many, [*batch(each)]) for each in (True, False))]
-        return len({*map(len, runs)}) > 1 or not all(map(_keeps_apart, *runs))
+    def mixes(call: Invocation) -> bool:
+        longer = replace(many, gradients=call.gradients)
+        with passes_of(module, read_nested) as passes, suppress(WantsTokens):
+            runs = [passes.outputs(call, lone), *(passes.outputs(longer, [*batch(p)]) for p in (True, False))]
+            return len({*map(len, runs)}) > 1 or not all(map(_keeps_apart, *runs))
+        return False
+
+    with suppress(InputMismatch):
+        return settled([one], mixes)
     return False
 
 

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lipcheck.formats.pytorch.gradients import keep_slope_whole, uses_autograd
 from lipcheck.formats.pytorch.tape import tensors_in
+from lipcheck.formats.pytorch.validation import Validation
 
 LEAVES_TORCH = (
     "a value that depends on the input leaves torch here, as in a branch on data, .item() or .numpy()"
@@ -35,14 +37,20 @@ def unwatched() -> Iterator[None]:
 class Exits(TorchFunctionMode):
     """Reports each such read. Its presence also turns off the fused paths of torch's attention layers."""
 
-    def __init__(self, report: Callable[[str, str, Sequence[Tensor]], None]) -> None:
+    def __init__(
+        self, report: Callable[[str, str, Sequence[Tensor]], None], varies: Callable[[Tensor], bool]
+    ) -> None:
         super().__init__()
-        self.report = report
+        self.report, self.varies, self.validation = report, varies, Validation()
+        self.met_autograd = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        self.met_autograd = self.met_autograd or uses_autograd(func, [args, kwargs])
+        if name == "__bool__" and Validation.is_asking() and self.varies(args[0]):
+            return self.validation.passes()
         if name in _EXITS:
             self.report(name.strip("_"), LEAVES_TORCH, tensors_in(args))
             with unwatched():
@@ -52,7 +60,9 @@ class Exits(TorchFunctionMode):
             self.report(name, LEAVES_TORCH, tensors_in(lists))
         elif name in ("__getitem__", "__setitem__"):
             self.report("index", LEAVES_TORCH, _scalar_indices(args[1]))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        keep_slope_whole(result)
+        return result
 
 
 def _scalar_indices(index: Any) -> list[Tensor]:

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lipcheck.errors import UsageError
 from lipcheck.formats.pytorch.containers import contents_of
+from lipcheck.formats.pytorch.gradients import Gradients
 from lipcheck.formats.pytorch.held import described, fitted, spellings
 from lipcheck.formats.pytorch.inputs import Input, arrange, working_tensor
 from lipcheck.graph import Shape
@@ -39,6 +40,8 @@ class Invocation:
     assumptions: tuple[str, ...] = ()
     holds: bool = False
     """Whether some argument of the model is held, so that a constant may stand for something that varies."""
+    gradients: Gradients | None = None
+    """For a model that takes gradients itself."""
 
     @staticmethod
     def of(
@@ -57,8 +60,17 @@ class Invocation:
 
     def arguments(self, tensors: Sequence[Tensor]) -> tuple[Sequence[Any], Mapping[str, Any]]:
         """In fresh containers, as the module may edit those."""
+        if self.gradients is Gradients.OF_INPUTS:
+            for tensor in filter(Tensor.is_floating_point, tensors):
+                tensor.requires_grad_()
         memo = {id(each): each for each in self.shared} | dict(zip(map(id, self.holes), tensors, strict=True))
         return copy.deepcopy(self.nest, memo)
+
+    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self.gradients is None:
+            return self.target(*args, **kwargs)
+        with torch.set_grad_enabled(self.gradients is not Gradients.OWN):
+            return self.target(*args, **kwargs)
 
     def with_tokens(self, place: int) -> Invocation:
         """The input at this place goes into an embedding."""

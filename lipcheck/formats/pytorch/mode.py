@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lipcheck.errors import ModelError
 from lipcheck.formats.pytorch.ends import pruned
+from lipcheck.formats.pytorch.gradients import WantsGradients
 from lipcheck.formats.pytorch.invocation import Invocation
 from lipcheck.formats.pytorch.passes import passes_of
 from lipcheck.formats.pytorch.reading import read_nested
@@ -21,7 +22,7 @@ def differs_in_training(module: nn.Module, call: Invocation | None) -> bool:
         return False
     try:
         (tape, results), (other, others) = (_observed(module, call, as_it_is) for as_it_is in (False, True))
-    except ModelError:  # BatchNorm takes no lone sample in training.
+    except (ModelError, WantsGradients):  # In training: BatchNorm on a lone sample, or a gradient penalty.
         return True
     return (
         tape.compared(other)[0] is not None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from lipcheck.formats.pytorch.counters import Counters
 from lipcheck.formats.pytorch.ends import pruned
 from lipcheck.formats.pytorch.exits import LEAVES_TORCH, script_lists_tensors, unwatched
 from lipcheck.formats.pytorch.folded import FoldedCall
+from lipcheck.formats.pytorch.gradients import WantsGradients
 from lipcheck.formats.pytorch.inputs import Input, InputMismatch
 from lipcheck.formats.pytorch.invocation import Invocation
 from lipcheck.formats.pytorch.memory import Memory
@@ -28,6 +29,7 @@ from lipcheck.formats.pytorch.scopes import ModuleCall, Scopes, joined
 from lipcheck.formats.pytorch.solver_steps import RecordNested, record_as_steps
 from lipcheck.formats.pytorch.state import outside_randomness, preserved, switch_to_eval
 from lipcheck.formats.pytorch.tape import Alias, CallSite, Escape, MissingResults, Slot, Tape, TapeStep
+from lipcheck.formats.pytorch.validation import CAUGHT
 from lipcheck.graph import Const
 from lipcheck.ops.implicit.patience import briefly
 
@@ -130,6 +132,7 @@ class Passes:
         """Fills the recorder's tape, and gives the tensors that the module returned."""
         self.recorder, tape, randomness = recorder, recorder.tape, outside_randomness()
         recorder.memory.outer = self.nesting.outer if self.nesting else None
+        recorder.above_autograd = call.gradients is not None
         for place, (each, tensor) in enumerate(zip(call.inputs, tensors, strict=True)):
             if each.role in ("real", "tokens"):
                 slot = tape.inputs[each.name] = Slot(each.shape, tensor.dtype, each.role == "tokens", place)
@@ -139,10 +142,12 @@ class Passes:
         args, kwargs = call.arguments(tensors)
         try:
             with recorder.watching(), _explained(call.inputs):
-                returned = call.target(*args, **kwargs)
+                returned = call.run(args, kwargs)
         finally:
             if self.nesting:
                 self.nesting.left.extend(recorder.memory.survivors())
+            if recorder.exits.met_autograd and not recorder.above_autograd:
+                raise WantsGradients
         results, closed = self._results(returned)
         # What the model adds to a list or a dict that it was given is a result too.
         known = {*map(id, tensors), *(id(tensor) for tensor, _ in results.values())}
@@ -172,6 +177,8 @@ class Passes:
     def first(self, call: Invocation) -> Tape:
         recorder = Recorder(self.constants, self.scopes)
         self._run(call, [each.tensor.clone() for each in call.inputs], recorder)
+        if any(self._outlives(call, check) for check in recorder.exits.validation.firsts.values()):
+            recorder.tape.escape_first("validation", CAUGHT, self.path)
         self.consulted, self.folded = recorder.consulted, recorder.folded
         self.counters = Counters(self.module, self.path, self._used(recorder.tape))
         if script_lists_tensors(self.module):
@@ -179,6 +186,16 @@ class Passes:
         if self.nesting:
             self.constants.recall_all()
         return recorder.tape
+
+    def _outlives(self, call: Invocation, check: int) -> bool:
+        """Whether the module still returns if that check of a distribution's arguments fails."""
+        recorder, on_entry = Recorder(self.constants, self.scopes), self.on_entry
+        recorder.exits.validation.failing, self.on_entry = check, lambda _: None
+        returned = None
+        with suppress(InputMismatch):
+            returned = self._run(call, [each.tensor.clone() for each in call.inputs], recorder)
+        self.on_entry = on_entry
+        return returned is not None
 
     def _used(self, tape: Tape) -> set[str]:
         """The stored tensors that the pass depends on, as far as a bound can reach."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lipcheck.formats.free_inputs import free_notice, require_masks_in_range
 from lipcheck.formats.pytorch.folded import folded_layers
+from lipcheck.formats.pytorch.gradients import Gradients, WantsGradients
 from lipcheck.formats.pytorch.inputs import InputMismatch, argument_names
 from lipcheck.formats.pytorch.invocation import Invocation
 from lipcheck.formats.pytorch.passes import Nesting, Passes, Unrepeatable, passes_of
@@ -40,7 +41,7 @@ class ModuleGraph:
 
 
 def settled(calls: Iterable[Invocation], attempt: Callable[[Invocation], _T]) -> _T:
-    """The attempt on the first call that the model takes, once it is known which inputs are tokens."""
+    """The attempt on the first call that the model takes, once its tokens and its use of autograd show."""
     misfits = []
     for call in calls:
         while True:
@@ -48,9 +49,13 @@ def settled(calls: Iterable[Invocation], attempt: Callable[[Invocation], _T]) ->
                 return attempt(call)
             except WantsTokens as wanted:
                 call = call.with_tokens(wanted.place)
+            except WantsGradients:
+                call = replace(call, gradients=Gradients.OWN)
             except InputMismatch as misfit:
-                misfits.append(misfit)
-                break
+                if not (following := call.gradients and call.gradients.following):
+                    misfits.append(misfit)
+                    break
+                call = replace(call, gradients=following)
     raise misfits[0]
 
 
@@ -88,7 +93,8 @@ def checked(passes: Passes, call: Invocation, tape: Tape, input_range: Box | Non
     if has_tokens:
         require_masks_in_range([each.name for each in settings], input_range)
     notices = (*(free_notice(each.name) for each in settings), *_sampling_notices(tape))
-    graph = replace(graph, assumptions=graph.assumptions + call.assumptions + unchecked)
+    called = (call.gradients.assumption,) if call.gradients else ()
+    graph = replace(graph, assumptions=graph.assumptions + call.assumptions + called + unchecked)
     return ModuleGraph(graph, ran, passes.keys_in(tape), notices, tape.escaped, call)
 
 

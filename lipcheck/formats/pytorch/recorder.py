@@ -1,13 +1,14 @@
 """Watches one forward pass, operator by operator, and writes its tape.
 
 The pass runs below autograd, where operators arrive as they were called: `linear`, `lstm`. One that has no
-converter is opened up into the operators by which torch defines it.
+converter is opened up into the operators by which torch defines it. Only a pass that takes gradients itself
+runs above autograd, which opens up every operator, and whose backward operators are recorded like any other.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -74,6 +75,7 @@ class Recorder(EagerDispatchMode):
         self.tape, self.constants, self.scopes = Tape(), constants, scopes
         self.embedded, self.digests = embedded or iter(()), digests
         self.memory = Memory(constants, self.tape.steps, scopes.place)
+        self.exits, self.above_autograd = Exits(self.escape, self.memory.depends_on_input), False
         self.consulted: set[str] = set()
         """The stored tensors whose values reached Python."""
         self.folded: list[FoldedCall] = []
@@ -91,7 +93,11 @@ class Recorder(EagerDispatchMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with torch._C._AutoDispatchBelowAutograd(), Exits(self.escape), self:
+        with (
+            nullcontext() if self.above_autograd else torch._C._AutoDispatchBelowAutograd(),
+            self.exits,
+            self,
+        ):
             yield
 
     @contextmanager
@@ -127,6 +133,9 @@ class Recorder(EagerDispatchMode):
             arguments = schema.bind(args, kwargs)
             tensors = tensors_in(arguments)
             varies = any(map(self.memory.depends_on_input, tensors))
+            if varies and schema.name == "_linalg_check_errors":  # As for a covariance that varies.
+                self.exits.validation.passes(torch.linalg.LinAlgError)
+                return None
             if schema.is_composite and self._opens(schema, arguments, varies):
                 with self, self.scopes.inside(schema.name):
                     return func._op_dk(COMPOSITE, *args, **kwargs)

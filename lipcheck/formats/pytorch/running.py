@@ -71,7 +71,7 @@ class TypedRecording:
                 ]
                 args, kwargs = self.call.arguments(tensors)
                 try:
-                    returned = self.call.target(*args, **kwargs)
+                    returned = self.call.run(args, kwargs)
                 except ConvergenceError as error:
                     raise ModelError(str(error)) from error
                 _require_solved(solvers)
@@ -82,7 +82,7 @@ class TypedRecording:
                 ]
                 if not found:
                     return None
-                results.append([tensor.cpu().double() for tensor in found])
+                results.append([tensor.detach().cpu().double() for tensor in found])
                 seen.clear()
         return results
 

@@ -98,7 +98,7 @@ class _Run(TorchFunctionMode):
                 vars(layer)["forward"] = wrap_torch_function(lambda x: (x,))(layer.forward)  # As one call.
             try:
                 with self:
-                    returned = call.target(*args, **kwargs)
+                    returned = call.run(args, kwargs)
                 self._note("return", list(contents_of("", returned, lambda _: True).tensors.values()))
             except (Exception, _Diverged) as error:
                 self.error = error

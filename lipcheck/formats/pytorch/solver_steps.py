@@ -26,6 +26,7 @@ RecordNested = Callable[[list[Tensor], nn.Module, Sequence[Tensor]], Graph]
 """Records a part of a layer, and adds to the list what the part may have left behind, as a hook can."""
 
 _LEAKS = "it is a value from inside an implicit layer's solve. Use the layer's output instead"
+_DIFFERENTIATED = "the model takes gradients, and lipcheck has no rule for one through an implicit layer"
 
 
 def record_as_steps(root: nn.Module, record: RecordNested, prefix: str) -> None:
@@ -64,6 +65,8 @@ class _SolverStep:
             steps.append(step(op=op, assumption=assumption, unread=unread))
 
         fault, inside = rehearse(self.layer, x, recorder)
+        if recorder.above_autograd and torch.is_grad_enabled():
+            fault = _DIFFERENTIATED
         for slot in strays + inside + _figures(self.layer, output, recorder):
             add(Opaque(op.label, "unsupported", _LEAKS, slot.shape), slot)
         if fault:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from lipcheck.errors import ModelError
 from lipcheck.formats.pytorch.constants import Constants
@@ -36,7 +37,7 @@ def switch_to_eval(module: nn.Module) -> None:
 
 @contextmanager
 def preserved(module: nn.Module) -> Iterator[Constants]:
-    """Undo on leaving what was done to the attributes, hooks, flags and tensors, and to the generators."""
+    """Undo on leaving what was done to the attributes, hooks, flags and tensors, and to global state."""
     for part in module.modules():
         if isinstance(part, Editable):
             part.take_edits()
@@ -45,8 +46,12 @@ def preserved(module: nn.Module) -> Iterator[Constants]:
     scripted = [(owner, name, owner.getattr(name)) for _, owner, name in script_attributes(module)]
     gpus = {tensor.device.index for tensor, _ in tensors if tensor.is_cuda}
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    constants = Constants(module)
+    constants, validates = Constants(module), Distribution._validate_args
+    gradients = [(each, each.grad) for each in module.parameters() if each.is_leaf]
     try:
+        for parameter, gradient in gradients:
+            if gradient is not None:  # A pass that calls backward() adds to it in place.
+                parameter.grad = gradient.clone()
         with torch.random.fork_rng(devices=gpus):
             yield constants
     finally:
@@ -55,6 +60,9 @@ def preserved(module: nn.Module) -> Iterator[Constants]:
             _refill(container, contents)
         for tensor, data in tensors:
             tensor.data = data
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        Distribution._validate_args = validates
         for owner, name, value in scripted:
             owner.setattr(name, value)
         random.setstate(python_state)
