@@ -45,8 +45,8 @@ def _mish_curvature(x: Tensor) -> Tensor:
     return gate / soft.cosh().square() * (2 + x * ((-x).sigmoid() - 2 * gate * soft.tanh()))
 
 
-SOFTPLUS = replace(activations.SIGMOID, parameters={"beta": 1.0})
-"""With a beta, a radius allows for the jump of 2e-9 at torch's threshold, which the slope has too."""
+SOFTPLUS = replace(activations.SIGMOID, parameters={"jump": 2.1e-9})
+"""Torch's version jumps to 1 at its threshold, which a radius allows for."""
 SILU = _slope_of(activations.SILU, _gate_curvature, -3.435840993535111, 0.0, 3.435840993535111)
 GELU = _slope_of(activations.GELU, _gelu_curvature, -2.0, 0.0, 2.0)
 GELU_TANH = _slope_of(activations.GELU_TANH, _gelu_tanh_curvature, -2.013480724624258, 0.0, 2.013480724624258)

@@ -382,7 +382,8 @@ def _activation(op: Activation, step: Step) -> Tensor:
         return 2 * p.unit * step.result + step.push(torch.full_like(x, p.working.tiny))
     # A small beta stretches softplus, and torch's version jumps by 2e-9 / beta at its threshold.
     stretch = 1 / abs(float(curve.parameters.get("beta", math.inf)))
-    return (p.library + 2 * p.unit) * (1 + stretch + step.result + x + step.push(x)) + 2.1e-9 * stretch
+    jump = float(curve.parameters.get("jump", 2.1e-9 * stretch))
+    return (p.library + 2 * p.unit) * (1 + stretch + step.result + x + step.push(x)) + jump
 
 
 @_rule.register
