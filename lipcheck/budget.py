@@ -83,6 +83,8 @@ FUSED_ENTRIES = 3_000_000
 FUSED_PRODUCTS = 300_000_000
 RUN_NODES = 64
 MOST_INPUTS_APART = 8
+WORTH_A_METHOD = 1e-5
+"""A bound that is lower by a smaller share only allows for less rounding."""
 BLOCK_NODES = 96
 BLOCK_KINKS = 6
 """In one block, counting those with one test once."""

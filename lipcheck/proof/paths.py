@@ -26,6 +26,10 @@ class Norm:
         """Whether the terms of the inputs combine as the parts of one vector do, and need not be added."""
         return node.op.selects if self is LINF else node.op.orthogonal
 
+    def of_terms(self, node: Node, terms: Sequence[Decimal]) -> Decimal:
+        """How far the output moves, from how far each input moves it."""
+        return self.join(terms) if self.joins(node) and len(terms) > 1 else total(terms)
+
     def node_bound(self, node: Node, gains: Sequence[Decimal]) -> Decimal:
         """The constant of one node, with its inputs as one vector."""
         return _most(gains) if self.joins(node) or len(gains) == 1 else self.dual(gains)
@@ -46,7 +50,7 @@ def along_paths(graph: Graph, gains: Gains, norm: Norm, varying: Sequence[Value]
     bounds = {value: Decimal(value in varying) for value in graph.inputs}
     for node in graph.nodes:
         terms = [times(gain, bounds[value]) for gain, value in zip(gains(node), node.inputs, strict=True)]
-        bounds[node.output] = norm.join(terms) if norm.joins(node) and len(terms) > 1 else total(terms)
+        bounds[node.output] = norm.of_terms(node, terms)
         if node.output in varying:
             bounds[node.output] = total([bounds[node.output], 1])
     return bounds

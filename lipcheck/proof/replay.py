@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from functools import partial
+from functools import cache, partial
 
 from torch import Tensor
 
@@ -20,6 +20,7 @@ from lipcheck.proof.ellipsoid.tail import tail_bound
 from lipcheck.proof.fusion import fuse, fused_l2
 from lipcheck.proof.layerwise import Layerwise, bound_nodes
 from lipcheck.proof.methods import is_omitted
+from lipcheck.proof.mixed import mixed_bound
 from lipcheck.proof.parts import with_blocks, with_parts
 from lipcheck.proof.paths import L2, LINF, Norm, along_paths, product_bound
 from lipcheck.proof.problem import Problem
@@ -115,15 +116,16 @@ def upper_bound(
         methods = _l2_methods(layerwise, fused, graph.inputs, choices)
         whole, tail = methods["ellipsoid"], partial(tail_bound, layerwise, so_far, choices.at("tail"))
         methods["ellipsoid"] = lambda known: whole(known) or tail(known)
+        methods["mixed product"] = partial(_mixed, layerwise, lambda: fused.get(" by parts"), norm)
         if tuned:
             methods["tuned ellipsoid"] = partial(ellipsoid_bound, layerwise, choices.at("tuned"), tuned=True)
     else:
+        in_blocks = cache(partial(with_blocks, layerwise))
         methods = {
             "entrywise": lambda _: entrywise_bound(fuse(layerwise, l2=False)[0], norm),
-            "entrywise by parts": lambda _: (
-                entrywise_bound(blocks, norm) if (blocks := with_blocks(layerwise)) else None
-            ),
+            "entrywise by parts": lambda _: entrywise_bound(each, norm) if (each := in_blocks()) else None,
             "from l2": lambda _: _from_l2(problem, layerwise, choices.at("l2"), tuned),
+            "mixed product": partial(_mixed, layerwise, in_blocks, norm),
         }
         if tuned:
             methods["linear"] = lambda _: longest_row_bound(problem, layerwise, choices.at("linear"))
@@ -189,6 +191,16 @@ def _least(product: Decimal, methods: Methods) -> tuple[Decimal, str]:
             if (bound := compute(best)) is not None and bound < best:
                 best, name = bound, method
     return best, name
+
+
+def _mixed(
+    layerwise: Layerwise, by_parts: Callable[[], Layerwise | None], norm: Norm, known: Decimal
+) -> Decimal | None:
+    """It often repeats another method, which then keeps its name."""
+    if not has_l2_gains(layerwise):
+        return None
+    bound = min(mixed_bound(each, norm) for each in (layerwise, by_parts()) if each)
+    return bound if times(bound, 1 + budget.WORTH_A_METHOD) < known else None
 
 
 def _from_l2(problem: Problem, layerwise: Layerwise, choices: Choices, tuned: bool) -> Decimal | None:
