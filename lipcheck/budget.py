@@ -82,6 +82,15 @@ EQUILIBRIUM_WORK, EQUILIBRIUM_SURE_WORK = 2**31, 2**27
 FUSED_ENTRIES = 3_000_000
 FUSED_PRODUCTS = 300_000_000
 RUN_NODES = 64
+FORMULA_NODES = 256
+FORMULA_WORK = 3_000_000
+"""Cells times nodes, for all the functions of one variable in a graph. Each gets the next at least."""
+LEAST_FORMULA_WORK = 60_000
+FORMULA_CELLS = 4096
+"""Entries get cells of their own only if each can have so many."""
+FORMULA_ROUNDS = 24
+"""Each narrows a cell by three bits, so these reach a kink at a float64."""
+FORMULA_GAP = 1e-4
 MOST_INPUTS_APART = 8
 WORTH_A_METHOD = 1e-5
 """A bound that is lower by a smaller share only allows for less rounding."""

@@ -14,6 +14,7 @@ from lipcheck.graph import Graph, NoBound, Node, StoredLayer
 from lipcheck.ops.implicit.patience import briefly
 from lipcheck.ops.roots import RootOfSquares
 from lipcheck.proof.certificate import Certificate
+from lipcheck.proof.layerwise import Layerwise
 from lipcheck.proof.paths import Norm
 from lipcheck.proof.problem import Problem
 from lipcheck.proof.replay import Upper, replay
@@ -93,7 +94,7 @@ def analyse(
     if (upper := proof.upper) is None:
         network, notices = _obstructed(graph, proof.obstacles, lower), _ways_round(graph, proof.obstacles)
     else:
-        network, notices = _certified(upper, lower), _looseness(graph)
+        network, notices = _certified(upper, lower), _looseness(proof.layerwise.grouped or proof.layerwise)
         network = replace(
             network, gap_reached=_gap_reached(network, effort), depends_on_limit=_depends_on_limit(proposer)
         )
@@ -191,7 +192,7 @@ def _ways_round(graph: Graph, obstacles: Mapping[Node, NoBound]) -> tuple[str, .
     return tuple(ways)
 
 
-def _looseness(graph: Graph) -> tuple[str, ...]:
+def _looseness(layerwise: Layerwise) -> tuple[str, ...]:
     causes = {
         "matmul": "attention",
         "mul": "products of activations",
@@ -199,7 +200,7 @@ def _looseness(graph: Graph) -> tuple[str, ...]:
         "lstm": "gated cells",
     }
     firsts: dict[str, str] = {}
-    for node in graph.nodes:
+    for node in layerwise.graph.nodes:
         if node.op.label in causes:
             firsts.setdefault(causes[node.op.label], node.name)
     return tuple(

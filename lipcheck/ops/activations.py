@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -180,6 +180,7 @@ def soft_shrink(width: float = 0.5) -> Curve:
     return Curve("soft_shrink", lambda x: x - x.clamp(-width, width), (-width, width), (1.0, 0.0, 1.0))
 
 
+@cache
 def power(exponent: float) -> Curve:
     """x ** exponent, for squares, roots and reciprocals. It needs x >= 0 unless the exponent is whole."""
     whole = float(exponent).is_integer()

@@ -42,31 +42,35 @@ class Curve:
     domain: Interval = REALS
     pole: float | None = None
     noise: float = 1e-14
-    """The absolute error that cancellation in the formulas can cause."""
+    """The absolute error that cancellation in the formulas can cause. At 0, `fn` does not round at all."""
     homogeneous: bool = False
     """Whether f(c x) = c f(x) for every c > 0."""
     parameters: dict[str, float | Tensor] = field(default_factory=dict)
 
-    def _is_defined(self, box: Box) -> bool:
+    def is_defined(self, box: Box) -> Tensor:
         inside = (box.lo >= self.domain[0]) & (box.hi <= self.domain[1])
         if self.pole is not None:
             inside &= (box.lo > self.pole) | (box.hi < self.pole)
-        return bool(inside.all())
+        return inside
 
     def cancellation(self, x: Tensor) -> Tensor:
         """The error of `fn` that does not shrink with f(x), as in x - tanh(x) or the tail of GELU."""
         return self.noise * x.abs()
 
     def values(self, box: Box) -> Box:
-        if not self._is_defined(box):
+        if not self.is_defined(box).all():
             return Box.of(*self.span)
+        return self.extremes(box).widened(_LIBRARY_ERROR, self.noise).within(*self.span)
+
+    def extremes(self, box: Box) -> Box:
+        """With no allowance for rounding."""
         points = [box.lo, box.hi, *(exact(turn).clamp(box.lo, box.hi) for turn in self.turns)]
         values = torch.stack([self.fn(point) for point in points])
-        return Box.of(values.amin(0), values.amax(0)).widened(_LIBRARY_ERROR, self.noise).within(*self.span)
+        return Box.of(values.amin(0), values.amax(0))
 
     def slopes(self, box: Box) -> Box:
         """A box that holds every secant slope of f inside `box`."""
-        if not self._is_defined(box):
+        if not self.is_defined(box).all():
             reason = "its input can reach a pole or leave its domain"
             raise NoBound("unbounded", reason, range_helps=True)
         lo, hi = exact(math.inf), exact(-math.inf)

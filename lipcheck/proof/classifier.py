@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -92,9 +93,12 @@ class Classifier:
     def _onward(self) -> dict[Value, dict[Value, float]]:
         """How strongly a change of the input, or of an inexact node's result, reaches each value."""
         inexact = [n.output for n in self.graph.nodes if n.op.kind == "implicit" or isinstance(n.op, Seam)]
-        reach = partial(along_paths, self.graph, self.gains.__getitem__, self.problem.norm)
+        # The gains may be those of a grouped graph, which knows nothing of the values inside a group.
+        bounded = replace(self.graph, nodes=tuple(self.gains))
+        reach = partial(along_paths, bounded, self.gains.__getitem__, self.problem.norm)
+        unknown = dict.fromkeys(self.graph.producers, math.inf)
         return {
-            start: {value: float_above(gain) for value, gain in reach([start]).items()}
+            start: unknown | {value: float_above(gain) for value, gain in reach([start]).items()}
             for start in (*self.graph.inputs, *inexact)
         }
 

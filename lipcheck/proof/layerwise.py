@@ -35,6 +35,8 @@ class ProvedNorm:
 class Layerwise(Ranges):
     l2: Mapping[Node, Sequence[Decimal] | NoBound]
     norms: Mapping[Node, ProvedNorm] = field(default_factory=dict)
+    grouped: Layerwise | None = field(default=None, kw_only=True)
+    """The same function, with each formula in one variable as one activation."""
 
     def gains(self, node: Node) -> Sequence[Decimal]:
         """Raises NoBound."""
@@ -50,7 +52,7 @@ def bound_nodes(ranges: Ranges, choices: Choices, bound_body: BodyBounder, *, sh
     ranges = replace(ranges, near=(near := dict(ranges.near)))
     for place, node in enumerate(ranges.graph.nodes):
         if node not in norms:
-            l2[node] = _gains(ranges, node, choices.at(place), bound_body)
+            l2[node] = l2_gains(ranges, node, choices.at(place), bound_body)
         elif bound := norms[node].bound:
             l2[node] = [Decimal(bound.upper)]
         else:
@@ -61,7 +63,7 @@ def bound_nodes(ranges: Ranges, choices: Choices, bound_body: BodyBounder, *, sh
     return Layerwise(ranges.graph, ranges.boxes, l2, norms, near=near)
 
 
-def _gains(
+def l2_gains(
     ranges: Ranges, node: Node, choices: Choices, bound_body: BodyBounder
 ) -> Sequence[Decimal] | NoBound:
     site, bodies = ranges.site(node, choices), node.op.bodies if isinstance(node.op, Nested) else {}

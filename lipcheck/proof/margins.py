@@ -19,7 +19,7 @@ from lipcheck.proof.ellipsoid.bounds import direction_bounds
 from lipcheck.proof.floats.deviations import Deviations
 from lipcheck.proof.layerwise import Layerwise
 from lipcheck.proof.paths import L1, L2, LINF
-from lipcheck.proof.replay import has_l2_gains, upper_bound
+from lipcheck.proof.replay import gains_in, has_l2_gains, upper_bound
 from lipcheck.proof.scores import final_layer
 from lipcheck.rounding import error_of, float_above, times
 
@@ -34,11 +34,19 @@ class GlobalMargins:
     ) -> None:
         problem, graph, gains = classifier.problem, classifier.graph, classifier.gains
         outputs, self.norm, self.labels = graph.outputs[0].size, problem.norm, labels
+        self.grouped: GlobalMargins | None = None
+        """Its radii stay apart to the end, as a search for wider ones can fare worse from a better start."""
+        if (grouped := layerwise.grouped) and not (own := gains_in(grouped, self.norm))[1]:
+            self.grouped = GlobalMargins(
+                replace(classifier, gains=own[0]), grouped, labels, choices.at("grouped")
+            )
+        layerwise = replace(layerwise, grouped=None)
         whole = upper_bound(problem, layerwise, gains, choices.at("scores"), tuned=False)
         self.layerwise, self.choices = layerwise, choices
         self.classifier, by_parts = classifier, whole.product > budget.LOOSE_PRODUCT * whole.bound
+        as_written = replace(layerwise, graph=graph)
         self.deviations = Deviations(
-            layerwise, classifier.ties.arithmetic, choices.at("roundoff"), by_parts=by_parts
+            as_written, classifier.ties.arithmetic, choices.at("roundoff"), by_parts=by_parts
         )
         self.whole = float_above(times(whole.bound, self.norm.dual([1] * min(2, outputs))))
         by_pair = len(labels) * max(2, outputs) * outputs <= budget.MOST_DIRECTION_ENTRIES and has_l2_gains(
@@ -47,8 +55,8 @@ class GlobalMargins:
         self.head: tuple[Tensor, float] | None = None
         self.pairs: Tensor | None = None
         if (head := final_layer(graph)) and isinstance(head.op, Dense):
-            body = replace(layerwise, graph=graph.ending_at(head.inputs))
-            part = replace(problem, graph=body.graph)
+            body = replace(layerwise, graph=layerwise.graph.ending_at(head.inputs))
+            part = replace(problem, graph=graph.ending_at(head.inputs))
             features = upper_bound(part, body, gains, choices.at("features"), tuned=not by_pair).bound
             rows = as_classes(head.op.weight.tensor.double().T).T
             scale = 2.0 ** math.frexp(rows.abs().max().item())[1]

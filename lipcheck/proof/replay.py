@@ -18,7 +18,8 @@ from lipcheck.proof.absolute import entrywise_bound, node_gains
 from lipcheck.proof.ellipsoid.bounds import ellipsoid_bound
 from lipcheck.proof.ellipsoid.tail import tail_bound
 from lipcheck.proof.fusion import fuse, fused_l2
-from lipcheck.proof.layerwise import Layerwise, bound_nodes
+from lipcheck.proof.groups import with_groups
+from lipcheck.proof.layerwise import Layerwise, bound_nodes, l2_gains
 from lipcheck.proof.methods import is_omitted
 from lipcheck.proof.mixed import mixed_bound
 from lipcheck.proof.parts import with_blocks, with_parts
@@ -75,7 +76,12 @@ def replay(problem: Problem, choices: Choices, *, entry_gains: bool = False) -> 
 
 def bound_layers(problem: Problem, choices: Choices, *, shared: bool = True) -> Layerwise:
     ranges = size_free_ranges(problem) if problem.any_size else value_ranges(problem, choices.at("ranges"))
-    return bound_nodes(ranges, choices.at("layers"), _body_bound, shared=shared)
+    return with_groups(
+        bound_nodes(ranges, choices.at("layers"), _body_bound, shared=shared),
+        lambda narrow, place, node: l2_gains(
+            narrow, node, choices.at("grouped", "layers", place), _body_bound
+        ),
+    )
 
 
 def gains_in(layerwise: Layerwise, norm: Norm) -> tuple[dict[Node, Sequence[Decimal]], dict[Node, NoBound]]:
@@ -103,6 +109,11 @@ def upper_bound(
     graph, norm = layerwise.graph, problem.norm
     product = product_bound(graph, gains.__getitem__, norm, graph.inputs)
     so_far = along_paths(graph, gains.__getitem__, norm, graph.inputs)
+    first: Methods = {}
+    if (grouped := layerwise.grouped) and not (own := gains_in(grouped, norm))[1]:
+        other = upper_bound(problem, grouped, own[0], choices.at("grouped"), tuned=tuned)
+        so_far |= {value: min(bound, other.so_far.get(value, bound)) for value, bound in so_far.items()}
+        first = {f"grouped {other.method}": lambda _: other.bound}
     methods: Methods
     if problem.any_size:
         methods = _size_free_methods(problem, layerwise, choices, tuned)
@@ -133,7 +144,7 @@ def upper_bound(
     def unless_omitted(name: str, known: Decimal) -> Decimal | None:
         return None if is_omitted(name, known, norm, choices) else methods[name](known)
 
-    least = _least(product, {name: partial(unless_omitted, name) for name in methods})
+    least = _least(product, first | {name: partial(unless_omitted, name) for name in methods})
     return Upper(*least, product, so_far)
 
 
@@ -212,7 +223,9 @@ def _from_l2(problem: Problem, layerwise: Layerwise, choices: Choices, tuned: bo
         return None
     graph, in_l2 = layerwise.graph, replace(problem, norm=L2)
     ends = graph.inputs if problem.norm is LINF else graph.outputs
-    l2 = upper_bound(in_l2, layerwise, gains_in(layerwise, L2)[0], choices, tuned=tuned).bound
+    l2 = upper_bound(
+        in_l2, replace(layerwise, grouped=None), gains_in(layerwise, L2)[0], choices, tuned=tuned
+    ).bound
     return times(l2, root(sum(value.size for value in ends)))
 
 
@@ -220,6 +233,10 @@ def _body_bound(body: Body, choices: Choices) -> Decimal:
     """The l2 constant of the graph inside an implicit layer, for all inputs. Raises NoBound."""
     layerwise = bound_layers(Problem(body.graph), choices, shared=False)
     varying = [body.graph.inputs[body.varying]]
-    product = product_bound(body.graph, layerwise.gains, L2, varying)
-    fused = fusions(layerwise, choices, shared=False)
-    return _least(product, _l2_methods(layerwise, fused, varying, choices))[0]
+
+    def bound(form: Layerwise, own: Choices) -> Decimal:
+        product = product_bound(form.graph, form.gains, L2, varying)
+        return _least(product, _l2_methods(form, fusions(form, own, shared=False), varying, own))[0]
+
+    forms = ((layerwise, choices), (layerwise.grouped, choices.at("grouped")))
+    return min(bound(form, own) for form, own in forms if form)

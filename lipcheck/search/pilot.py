@@ -27,7 +27,7 @@ _TIMED = (Method, Time, Allowance, Tuning, Attempt, Multipliers, Ratio, Equilibr
 
 @propose.register
 def _method(question: Method, proposer: Proposer, path: str) -> Answer:
-    is_needless = path == "methods/linear" and proposer.is_close  # The others cost little.
+    is_needless = path.endswith("methods/linear") and proposer.is_close  # The others cost little.
     return {"omitted": torch.tensor(1)} if proposer.is_late or is_needless else {}
 
 

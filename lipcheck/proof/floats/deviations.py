@@ -132,7 +132,7 @@ class Deviations:
         def body(graph: Graph) -> Callable[[list[Box]], Tensor]:
             given = self.roundoff.arithmetic
             inner = Deviations(
-                bound_layers(Problem(graph), choices.at("body"), shared=False),
+                replace(bound_layers(Problem(graph), choices.at("body"), shared=False), graph=graph),
                 Arithmetic(given.default, tolerance=given.tolerance),
                 choices.at("inner"),
             )

@@ -44,6 +44,7 @@ from lipcheck.ops import (
     activations,
 )
 from lipcheck.ops.base import count, largest
+from lipcheck.ops.formulas import Compound
 from lipcheck.ops.fourier import Circulant, Fourier
 from lipcheck.ops.normalization import Normalizing
 from lipcheck.ops.pooling import Sparse
@@ -374,6 +375,8 @@ def _activation(op: Activation, step: Step) -> Tensor:
     Any other formula is within (lib + 2 u) (1 + |y| + (1 + |f'|) |x|), as its terms may cancel.
     """
     p, curve, (x,) = step.precision, op.curve, step.sizes
+    if isinstance(curve, Compound):  # Only the nodes as they were written tell how it rounds.
+        return exact(math.inf)
     if curve is activations.SIGMOID or curve is activations.TANH:
         return p.library + p.unit * step.result
     if curve.homogeneous or "lo" in curve.parameters:

@@ -77,6 +77,7 @@ class Block:
         self.certifier, self.x, self.y, self.asked = certifier, x, y, radius
         self.radius = float_above(times(radius, certifier.runtime.scale))
         self.blamed: list[Node | None] = []
+        self.by_groups: list[Tensor] = []
         self.tried, self.losses = torch.full((2, len(x)), math.nan, dtype=torch.float64)
 
     @property
@@ -105,6 +106,8 @@ class Block:
             by_rival, blamed = certifier.margins.radii(some, scores, labels, self.radius)
             parts.append((scores, by_rival))
             self.blamed += blamed
+            if grouped := certifier.margins.grouped:
+                self.by_groups.append(grouped.radii(some, scores, labels, self.radius)[0].amin(1))
         scores, by_rival = Scores.joined([each for each, _ in parts]), torch.cat([each for _, each in parts])
         self.radii = Radii(certifier.classifier, x, self.y, scores, by_rival)
         if own is None:
@@ -186,6 +189,8 @@ class Block:
         proved, flips, points = torch.zeros_like(self.tried), torch.full_like(self.tried, math.inf), self.x
         if self.blamed:
             proved, flips, points = self.radii.proved, self.attack.distance, self.attack.nearest.points
+            if self.by_groups:
+                proved = proved.maximum(torch.cat(self.by_groups).where(correct, 0.0))
             lost = (correct & (proved == 0)).nonzero()[:, 0].tolist()
             notices += dict.fromkeys(_why_no_radius(self.blamed[row]) for row in lost)
         if ((flips := flips.where(correct, 0.0)) < proved).any():
