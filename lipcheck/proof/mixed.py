@@ -15,24 +15,35 @@ from decimal import Decimal
 import torch
 
 from lipcheck import budget
-from lipcheck.graph import NoBound, Node, Value
+from lipcheck.graph import Graph, NoBound, Node, Value
 from lipcheck.graph.box import TINY
 from lipcheck.ops import Conv, Entrywise, Reshape, Weighted
 from lipcheck.ops.base import largest
 from lipcheck.proof.absolute import node_gains
 from lipcheck.proof.layerwise import Layerwise
 from lipcheck.proof.paths import L1, L2, LINF, Norm
-from lipcheck.rounding import error_of, root, times, total
+from lipcheck.rounding import error_of, ratio, root, times, total
 from lipcheck.spectral.cholesky import CHUNK_ENTRIES
 
 Steps = dict[tuple[Norm, Norm], Sequence[Decimal]]
 """A node's gains, from a norm of its inputs to a norm of its output."""
 
 
-def mixed_bound(layerwise: Layerwise, norm: Norm) -> Decimal:
+def mixed_bound(layerwise: Layerwise, norm: Norm, known: Decimal) -> Decimal | None:
+    """None unless it is well below `known`. It often repeats another method, which then keeps its name."""
+    graph, goal = layerwise.graph, ratio(known, 1 + budget.WORTH_A_METHOD)
+    # Parts are slow in l1 and l-infinity, so first see whether it would help if they stretched as in l2.
+    parts = {node: layerwise.l2[node] for node in graph.nodes if node.op.label == "blocks"}
+    steps = {node: _steps(layerwise, node) for node in graph.nodes if node not in parts}
+    hopes = {node: _alike([Decimal(1)] if isinstance(g, NoBound) else g) for node, g in parts.items()}
+    if parts and _along_paths(graph, steps | hopes, norm) >= goal:
+        return None
+    bound = _along_paths(graph, steps | {node: _steps(layerwise, node) for node in parts}, norm)
+    return bound if bound < goal else None
+
+
+def _along_paths(graph: Graph, steps: Mapping[Node, Steps], norm: Norm) -> Decimal:
     """Moving one input at a time can beat moving all at once, as in `product_bound`."""
-    graph = layerwise.graph
-    steps = {node: _steps(layerwise, node) for node in graph.nodes}
 
     def bound(varying: Sequence[Value]) -> Decimal:
         sizes = {x: _in_every_norm({norm: Decimal(x in varying)}, x.size) for x in graph.inputs}
@@ -61,15 +72,22 @@ def _in_every_norm(known: Mapping[Norm, Decimal], entries: int) -> dict[Norm, De
     }
 
 
+def _alike(gains: Sequence[Decimal]) -> Steps:
+    return {(norm, norm): gains for norm in (L1, L2, LINF)}
+
+
 def _steps(layerwise: Layerwise, node: Node) -> Steps:
     op, steps = node.op, Steps()
     with suppress(NoBound):
         steps[L2, L2] = layerwise.gains(node)
     if isinstance(op, Entrywise | Reshape):
-        return {(norm, norm): gains for gains in steps.values() for norm in (L1, L2, LINF)}
-    if isinstance(op, Weighted) and not (isinstance(op, Conv) and op.geometry.padding_mode != "zeros"):
-        return steps | _of_weights(op)
-    for norm in (L1, LINF):
+        return _alike(layerwise.gains(node))
+    if isinstance(op, Weighted):
+        # Other padding than zeros can add weights up in one entry, which only a row's sum allows for.
+        repeats = isinstance(op, Conv) and op.geometry.padding_mode != "zeros"
+        return steps | {way: g for way, g in _of_weights(op).items() if not repeats or way == (LINF, LINF)}
+    is_huge = any(value.size > budget.MOST_ENTRIES_TRACKED for value in (*node.inputs, node.output))
+    for norm in () if is_huge else (L1, LINF):
         with suppress(NoBound, OverflowError):
             steps[norm, norm] = node_gains(layerwise, node, norm)
     return steps

@@ -104,23 +104,23 @@ def upper_bound(
     choices: Choices,
     *,
     tuned: bool = True,
+    written: Mapping[str, Layerwise] | None = None,
 ) -> Upper:
-    """The least bound of all methods. Without `tuned`, none that needs a long search is asked for."""
+    """The least bound of all methods. Without `tuned`, none that needs a long search is asked for.
+
+    A grouped graph is given the `fusions` of the one that was `written`, so that no run is proved twice.
+    """
     graph, norm = layerwise.graph, problem.norm
     product = product_bound(graph, gains.__getitem__, norm, graph.inputs)
     so_far = along_paths(graph, gains.__getitem__, norm, graph.inputs)
-    first: Methods = {}
-    if (grouped := layerwise.grouped) and not (own := gains_in(grouped, norm))[1]:
-        other = upper_bound(problem, grouped, own[0], choices.at("grouped"), tuned=tuned)
-        so_far |= {value: min(bound, other.so_far.get(value, bound)) for value, bound in so_far.items()}
-        first = {f"grouped {other.method}": lambda _: other.bound}
+    fused: dict[str, Layerwise] = {}
     methods: Methods
     if problem.any_size:
         methods = _size_free_methods(problem, layerwise, choices, tuned)
     elif norm is L2 and is_omitted("fusion", product, norm, choices):
         methods = {}
     elif norm is L2:
-        fused = fusions(layerwise, choices, shared=True)
+        fused = fusions(layerwise, choices, shared=True, known=(written or {}).get(""))
         for each in fused.values():
             bounds = along_paths(each.graph, each.gains, L2, graph.inputs)
             so_far |= {value: min(bound, so_far[value]) for value, bound in bounds.items()}
@@ -138,12 +138,19 @@ def upper_bound(
             "from l2": lambda _: _from_l2(problem, layerwise, choices.at("l2"), tuned),
             "mixed product": partial(_mixed, layerwise, in_blocks, norm),
         }
+        if written is not None:  # The written graph's turn covers both.
+            del methods["from l2"]
         if tuned:
             methods["linear"] = lambda _: longest_row_bound(problem, layerwise, choices.at("linear"))
 
     def unless_omitted(name: str, known: Decimal) -> Decimal | None:
         return None if is_omitted(name, known, norm, choices) else methods[name](known)
 
+    first: Methods = {}
+    if (grouped := layerwise.grouped) and not (own := gains_in(grouped, norm))[1]:
+        other = upper_bound(problem, grouped, own[0], choices.at("grouped"), tuned=tuned, written=fused)
+        so_far |= {value: min(bound, other.so_far.get(value, bound)) for value, bound in so_far.items()}
+        first = {f"grouped {other.method}": lambda _: other.bound}
     least = _least(product, first | {name: partial(unless_omitted, name) for name in methods})
     return Upper(*least, product, so_far)
 
@@ -154,9 +161,11 @@ def has_l2_gains(layerwise: Layerwise) -> bool:
     return not any(isinstance(n.op, Assumed) or isinstance(layerwise.l2[n], NoBound) for n in nodes)
 
 
-def fusions(layerwise: Layerwise, choices: Choices, *, shared: bool) -> dict[str, Layerwise]:
+def fusions(
+    layerwise: Layerwise, choices: Choices, *, shared: bool, known: Layerwise | None = None
+) -> dict[str, Layerwise]:
     """The graph with its linear runs fused, and with its parts too. Each key ends a method's name."""
-    fused = fused_l2(layerwise, choices.at("fused"), shared=shared)
+    fused = fused_l2(layerwise, choices.at("fused"), shared=shared, known=known)
     whole = with_parts(layerwise, fused, choices.at("parts"))
     return {"": fused} if whole is None else {"": fused, " by parts": whole}
 
@@ -207,11 +216,10 @@ def _least(product: Decimal, methods: Methods) -> tuple[Decimal, str]:
 def _mixed(
     layerwise: Layerwise, by_parts: Callable[[], Layerwise | None], norm: Norm, known: Decimal
 ) -> Decimal | None:
-    """It often repeats another method, which then keeps its name."""
     if not has_l2_gains(layerwise):
         return None
-    bound = min(mixed_bound(each, norm) for each in (layerwise, by_parts()) if each)
-    return bound if times(bound, 1 + budget.WORTH_A_METHOD) < known else None
+    bound, whole = mixed_bound(layerwise, norm, known), by_parts()
+    return (whole and mixed_bound(whole, norm, bound or known)) or bound
 
 
 def _from_l2(problem: Problem, layerwise: Layerwise, choices: Choices, tuned: bool) -> Decimal | None:
@@ -223,9 +231,7 @@ def _from_l2(problem: Problem, layerwise: Layerwise, choices: Choices, tuned: bo
         return None
     graph, in_l2 = layerwise.graph, replace(problem, norm=L2)
     ends = graph.inputs if problem.norm is LINF else graph.outputs
-    l2 = upper_bound(
-        in_l2, replace(layerwise, grouped=None), gains_in(layerwise, L2)[0], choices, tuned=tuned
-    ).bound
+    l2 = upper_bound(in_l2, layerwise, gains_in(layerwise, L2)[0], choices, tuned=tuned).bound
     return times(l2, root(sum(value.size for value in ends)))
 
 
