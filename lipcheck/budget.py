@@ -86,10 +86,12 @@ FORMULA_NODES = 256
 FORMULA_WORK = 3_000_000
 """Cells times nodes, for all the functions of one variable in a graph. Each gets the next at least."""
 LEAST_FORMULA_WORK = 60_000
-FORMULA_CELLS = 4096
-"""Entries get cells of their own only if each can have so many."""
+FEWEST_CELLS, FORMULA_CELLS = 64, 4096
+"""For each entry of the constants. Other entries get cells of their own if each can have the second."""
 FORMULA_ROUNDS = 24
 """Each narrows a cell by three bits, so these reach a kink at a float64."""
+ROUND_CELLS = 1000
+"""A round takes as long as so many cells, however few it has."""
 FORMULA_GAP = 1e-4
 MOST_INPUTS_APART = 8
 WORTH_A_METHOD = 1e-5

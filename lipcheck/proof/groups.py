@@ -29,15 +29,17 @@ _AFFINE = Diagonal | Expand | Reshape
 
 def with_groups(layerwise: Layerwise, rule: Rule) -> Layerwise:
     """The grouped graph takes the place of one that has no bound, and otherwise goes along with it."""
-    graph, parts = layerwise.graph, dict(_parts(layerwise.graph))
-    formulas = {value: Formula(part) for value, part in parts.items()}
-    work = max(budget.FORMULA_WORK // max(1, len(parts)), budget.LEAST_FORMULA_WORK)
-    boxes, l2, known = dict(layerwise.boxes), dict(layerwise.l2), dict[Hashable, Enclosure]()
+    graph = layerwise.graph
+    if not (formulas := {end: Formula(part) for end, part in _parts(graph)}):
+        return layerwise
+    known: dict[Hashable, dict[str, Enclosure]] = {formula.key: {} for formula in formulas.values()}
+    boxes, l2, work = dict(layerwise.boxes), dict(layerwise.l2), budget.FORMULA_WORK // len(known)
     ranges, nodes, narrowed = Ranges(graph, boxes, near=layerwise.near), list[Node](), set[Value]()
-    for place, node in enumerate(graph.nodes if parts else ()):
+    unbounded = {node for node in graph.nodes if isinstance(l2[node], NoBound)}
+    for place, node in enumerate(graph.nodes):
         if formula := formulas.get(node.output):
-            (x,) = parts[node.output].inputs
-            if curve := _as_curve(formula, boxes[x], work, known):
+            (x,) = formula.graph.inputs
+            if curve := _as_curve(formula, boxes[x], work, known[formula.key]):
                 if x.shape != node.output.shape:
                     copies = Value(node.name, node.output.shape)
                     nodes.append(copy := Node(f"{node.name}/expand", Expand(copies.shape), (x,), copies))
@@ -50,19 +52,14 @@ def with_groups(layerwise: Layerwise, rule: Rule) -> Layerwise:
         if _is_narrower(after := before.within(image.lo, image.hi), before):
             boxes[node.output] = after
             narrowed.add(node.output)
-        is_settled = node in l2 and node.op.kind in ("implicit", "recurrent") and not _lacks(layerwise, node)
-        if not (is_settled or isinstance(node.op, Linear)):
+        is_dear = node.op.kind in ("implicit", "recurrent") and node not in unbounded
+        if not (is_dear or isinstance(node.op, Linear)):
             l2[node] = rule(ranges, place, node)
     if len(l2) == len(layerwise.l2):
         return layerwise
-    grouped = replace(
-        layerwise, graph=replace(graph, nodes=leading_to(nodes, graph.outputs)), boxes=boxes, l2=l2
-    )
-    return grouped if any(_lacks(layerwise, n) for n in graph.nodes) else replace(layerwise, grouped=grouped)
-
-
-def _lacks(layerwise: Layerwise, node: Node) -> bool:
-    return isinstance(layerwise.l2[node], NoBound)
+    graph = replace(graph, nodes=leading_to(nodes, graph.outputs))
+    grouped = replace(layerwise, graph=graph, boxes=boxes, l2=l2)
+    return grouped if unbounded else replace(layerwise, grouped=grouped)
 
 
 def _is_narrower(box: Box, other: Box) -> bool:
@@ -71,20 +68,23 @@ def _is_narrower(box: Box, other: Box) -> bool:
     return bool(((near.lo > other.lo) | (near.hi < other.hi)).any())
 
 
-def _as_curve(formula: Formula, box: Box, work: int, known: dict[Hashable, Enclosure]) -> Compound | None:
-    """None if it has no bound, or is a plain chain of which its nodes say as much."""
-    cells = work // len(formula.graph.nodes)
-    if formula.shape.numel() * len(formula.graph.nodes) > budget.FORMULA_WORK:
+def _as_curve(formula: Formula, box: Box, work: int, known: dict[str, Enclosure]) -> Compound | None:
+    """None if it has no bound, or is a plain chain of which its nodes say as much.
+
+    `known` has the same formula on other boxes, each of which leaves less work for this one.
+    """
+    nodes = formula.graph.nodes
+    if not nodes or formula.shape.numel() * len(nodes) > budget.FORMULA_WORK:
         return None
-    rough = formula.by_chain_rule(formula.pooled(box, cells // 8))
+    least = min(budget.FEWEST_CELLS * formula.shape.numel() * len(nodes), budget.FORMULA_WORK)
+    cells = max(work // (1 + len(known)), budget.LEAST_FORMULA_WORK, least) // len(nodes)
     shared = formula.pooled(box, cells // budget.FORMULA_CELLS)
-    if (key := (formula.key, digest_of(shared))) not in known:
-        known[key] = subdivided(
-            formula.graph, shared, min(cells // shared.lo.numel(), 4 * budget.FORMULA_CELLS)
-        )
+    if (key := digest_of(shared)) not in known:
+        known[key] = subdivided(formula.graph, shared, cells)
+    rough = formula.by_chain_rule(formula.pooled(box, cells // 8))
     fine = rough.within(known[key])
     is_new = _is_narrower(fine.slopes, rough.slopes) or _is_narrower(fine.values, rough.values)
-    has_branches = any(len(node.inputs) > 1 for node in formula.graph.nodes)
+    has_branches = any(len(node.inputs) > 1 for node in nodes)
     return Compound.of(formula, box, fine) if fine.slopes.is_finite and (is_new or has_branches) else None
 
 
@@ -99,7 +99,7 @@ def _parts(graph: Graph) -> Iterator[tuple[Value, Graph]]:
             if len(origins) == 1 and len(behind) <= budget.FORMULA_NODES:
                 sources[node.output], members[node.output] = origins.pop(), behind
     ends = [*graph.outputs, *(x for node in graph.nodes if node.output not in sources for x in node.inputs)]
-    places = {node: place for place, node in enumerate(graph.nodes)}
+    places, left = {node: place for place, node in enumerate(graph.nodes)}, 2 * len(graph.nodes)
     for end in dict.fromkeys(ends):
         while end in sources and isinstance((last := graph.producers[end]).op, _AFFINE):
             (end,) = last.inputs
@@ -108,5 +108,7 @@ def _parts(graph: Graph) -> Iterator[tuple[Value, Graph]]:
             if any(nodes[0].inputs[0] in node.inputs for node in nodes[1:]):
                 break
             del nodes[0]
-        if len(nodes) > 1 and not all(isinstance(node.op, Linear) for node in nodes):
+        # Groups that overlap, as when each step of a loop is kept, could take quadratic time.
+        if 1 < len(nodes) <= left + budget.FORMULA_NODES and not all(isinstance(n.op, Linear) for n in nodes):
+            left -= len(nodes)
             yield end, Graph(nodes[0].inputs[:1], tuple(nodes), (end,))

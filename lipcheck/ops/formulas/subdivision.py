@@ -25,7 +25,7 @@ _FIRST_CUTS = torch.cat([-(2 ** (_STEPS - 1)).flip(0), exact([0.0]), 2 ** (_STEP
 
 
 def subdivided(formula: Graph, box: Box, cells: int) -> Enclosure:
-    """For each entry of a box to which the constants broadcast, with about so many cells at most."""
+    """For each entry of a box to which the constants broadcast, with about so many cells in all."""
     period, drift = period_of(formula)
     repeats = box.hi - box.lo > period
     found = _refined(formula, either(repeats, Box.of(0.0, period), box), cells)
@@ -33,14 +33,15 @@ def subdivided(formula: Graph, box: Box, cells: int) -> Enclosure:
     return Enclosure(values, found.slopes).where(box.lo < box.hi)
 
 
-def _refined(formula: Graph, box: Box, left: int) -> Enclosure:
+def _refined(formula: Graph, box: Box, cells: int) -> Enclosure:
     """A row of the table is a cell's ends, then at least -slope, slope, -value and value on it."""
-    shape = box.lo.shape
+    shape, left = box.lo.shape, min(cells // box.lo.numel(), 4 * budget.FORMULA_CELLS)
+    rounds = max(1, min(budget.FORMULA_ROUNDS, cells // budget.ROUND_CELLS))
     cuts = _FIRST_CUTS if left >= 2 * _PIECES else exact([0.0])
     parents = torch.stack([box.lo, box.hi, *[torch.full_like(box.lo, math.inf)] * 4])[:, None]
     cuts, table = cuts.reshape(-1, 1, *[1] * len(shape)), parents[:, :0]
     seen = torch.full_like(parents[2:, 0], -math.inf)
-    for turn in range(budget.FORMULA_ROUNDS):
+    for turn in range(rounds):
         children, attained = _children(formula, parents, cuts, tails=not turn)
         table, left = torch.cat([table, children], 1), left - children.shape[1]
         # Nothing can get below a cell that cannot be cut.
@@ -49,7 +50,7 @@ def _refined(formula: Graph, box: Box, left: int) -> Enclosure:
         seen = seen.maximum(attained).maximum(ends.where(is_final, -math.inf).amax(1))
         excess, order = _excess(ends, seen[:, None]).sort(dim=0, descending=True, stable=True)
         count = min(int((excess > budget.FORMULA_GAP).sum(0).max()), math.ceil(left / _PIECES / 6))
-        if count <= 0 or turn + 1 == budget.FORMULA_ROUNDS:
+        if count <= 0 or turn + 1 == rounds:
             break
         table = table.gather(1, order.expand_as(table))
         parents, table = table[:, :count], table[:, count:]

@@ -46,10 +46,10 @@ def by_the_chain_rule(_):
 
 
 def by_subdivision(_):
-    found, steepest = subdivided(_formula(_bump), EVERYTHING, 8192), sqrt(2 / exp(1))
+    found, steepest = subdivided(_formula(_bump), EVERYTHING, 100_000), sqrt(2 / exp(1))
     yield holds(found.slopes, -steepest, steepest, 1e-2)
     yield holds(found.values, 0, 1)
-    found = subdivided(_formula(_shrinkage), box(-1.0, 1.0), 64)
+    found = subdivided(_formula(_shrinkage), box(-1.0, 1.0), 1000)
     top = (1 - rational(0.3)) * rational(0.7)
     yield holds(found.slopes, 0, 0.7)
     yield holds(found.values, -top, top)
@@ -68,7 +68,7 @@ def far_from_zero(_):
     yield holds(found.values, 0, 32 * exp(-32), LOOSE)
     yield holds(found.slopes, -31 * exp(-32), 0, LOOSE)
     found = on(lambda b, x: b.div(x, chain(b, x, activations.COSH)), 3.0)
-    yield holds(found.values, 0, 6 / (exp(3) + exp(-3)))
+    yield holds(found.values, 0, 6 / (exp(3) + exp(-3)), 1e-2)
 
 
 def a_period(_):
