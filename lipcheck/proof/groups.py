@@ -14,7 +14,7 @@ from lipcheck import budget
 from lipcheck.graph import Box, Graph, NoBound, Node, Value, leading_to
 from lipcheck.graph.digest import digest_of
 from lipcheck.ops import Activation, Diagonal, Expand, Linear, Reshape
-from lipcheck.ops.formulas import Compound, Formula, is_entrywise
+from lipcheck.ops.formulas import Compound, Formula, is_entrywise, is_intricate
 from lipcheck.ops.formulas.chain import Enclosure
 from lipcheck.ops.formulas.subdivision import subdivided
 from lipcheck.proof.layerwise import Layerwise
@@ -84,8 +84,11 @@ def _as_curve(formula: Formula, box: Box, work: int, known: dict[str, Enclosure]
     rough = formula.by_chain_rule(formula.pooled(box, cells // 8))
     fine = rough.within(known[key])
     is_new = _is_narrower(fine.slopes, rough.slopes) or _is_narrower(fine.values, rough.values)
-    has_branches = any(len(node.inputs) > 1 for node in nodes)
-    return Compound.of(formula, box, fine) if fine.slopes.is_finite and (is_new or has_branches) else None
+    return (
+        Compound.of(formula, box, fine)
+        if fine.slopes.is_finite and (is_new or formula.is_intricate)
+        else None
+    )
 
 
 def _parts(graph: Graph) -> Iterator[tuple[Value, Graph]]:
@@ -99,7 +102,7 @@ def _parts(graph: Graph) -> Iterator[tuple[Value, Graph]]:
             if len(origins) == 1 and len(behind) <= budget.FORMULA_NODES:
                 sources[node.output], members[node.output] = origins.pop(), behind
     ends = [*graph.outputs, *(x for node in graph.nodes if node.output not in sources for x in node.inputs)]
-    places, left = {node: place for place, node in enumerate(graph.nodes)}, 2 * len(graph.nodes)
+    places, left = {node: place for place, node in enumerate(graph.nodes)}, 4 * len(graph.nodes)
     for end in dict.fromkeys(ends):
         while end in sources and isinstance((last := graph.producers[end]).op, _AFFINE):
             (end,) = last.inputs
@@ -108,7 +111,8 @@ def _parts(graph: Graph) -> Iterator[tuple[Value, Graph]]:
             if any(nodes[0].inputs[0] in node.inputs for node in nodes[1:]):
                 break
             del nodes[0]
+        bends = sum(not isinstance(node.op, Linear) for node in nodes)
         # Groups that overlap, as when each step of a loop is kept, could take quadratic time.
-        if 1 < len(nodes) <= left + budget.FORMULA_NODES and not all(isinstance(n.op, Linear) for n in nodes):
+        if (bends > 1 or (bends and any(map(is_intricate, nodes)))) and len(nodes) <= left:
             left -= len(nodes)
             yield end, Graph(nodes[0].inputs[:1], tuple(nodes), (end,))

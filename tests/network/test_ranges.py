@@ -33,8 +33,8 @@ def test_a_product_of_two_inputs_on_the_unit_box():
 
 
 def test_operators_that_bound_their_output_need_no_range():
-    assert upper(lambda x: x.tanh().exp(), (1, 2)) == pytest.approx(math.e)
-    assert upper(lambda x: 1 / (2 + x.sin()), (1, 2)) == pytest.approx(1)
+    for fn, product in ((lambda x: x.tanh().exp(), math.e), (lambda x: 1 / (2 + x.sin()), 1)):
+        assert lipcheck.estimate(Lambda(fn), input_shape=(1, 2)).network.product == pytest.approx(product)
 
 
 def test_division_is_finite_only_away_from_zero():

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from lipcheck.graph import Box, Graph, Node
+from lipcheck import budget
+from lipcheck.graph import Box, Const, Graph, Node
 from lipcheck.graph.digest import digest_of
 from lipcheck.ops import activations
 from lipcheck.ops.base import with_rank
 from lipcheck.ops.curves import Curve
 from lipcheck.ops.decisions import Comparison, Selection
-from lipcheck.ops.entrywise import Activation, Add, Diagonal, Extremum, Mul
+from lipcheck.ops.entrywise import Activation, Add, Affine, Diagonal, Extremum, Mul
 from lipcheck.ops.formulas.chain import Chain, Enclosure, shift_of
+from lipcheck.ops.formulas.intervals import ZERO
+from lipcheck.ops.formulas.subdivision import subdivided
 from lipcheck.ops.moves import Expand, Reshape
+from lipcheck.ops.opaque import Constant
 from lipcheck.ops.roots import RootOfSquares
+from lipcheck.ops.spliced import Piece, Spliced
 
 
 def is_entrywise(node: Node) -> bool:
@@ -46,7 +51,7 @@ class Formula:
         values, places = [part.inputs[0]], {part.inputs[0]: 0}
         steps: dict[Hashable, int] = {}
         nodes = []
-        for node in _spelt_out(part.nodes):
+        for node in _spelt_out(part):
             op, read = node.op, tuple(places[value] for value in node.inputs)
             if isinstance(op, Reshape | Expand):
                 places[node.output] = read[0]
@@ -61,6 +66,7 @@ class Formula:
         self.graph = Graph(part.inputs, tuple(nodes), (values[places[part.outputs[0]]],))
         self.key = (*steps, places[part.outputs[0]])
         """Formulas with equal keys are the same function."""
+        self.is_intricate = any(map(is_intricate, part.nodes))
         curves = [node.op.curve for node in nodes if isinstance(node.op, Activation)]
         tensors = [curve.values(Box.of(1.0, 1.0)).lo for curve in curves]
         self.shape = torch.broadcast_shapes(
@@ -85,14 +91,41 @@ class Formula:
         return Box(box.lo.amin(axes, keepdim=True), box.hi.amax(axes, keepdim=True))
 
 
-def _spelt_out(nodes: Sequence[Node]) -> Iterator[Node]:
-    for node in nodes:
+def _spelt_out(part: Graph) -> Iterator[Node]:
+    (x,) = part.inputs
+    for node in part.nodes:
         if isinstance(op := node.op, RootOfSquares):
-            for x, square in zip(node.inputs, op.total.inputs, strict=True):
-                yield Node(node.name, Activation(activations.power(2)), (x,), square)
+            for value, square in zip(node.inputs, op.total.inputs, strict=True):
+                yield Node(node.name, Activation(activations.power(2)), (value,), square)
             yield from op.total.nodes
             node = replace(node, op=Activation(activations.power(0.5)), inputs=op.total.outputs)
+        elif isinstance(op, Constant):  # The piece of a switch can hold one.
+            node = replace(node, op=Affine(Const(ZERO.lo), op.const), inputs=(x,))
+        elif isinstance(op, Activation) and isinstance(op.curve, Spliced) and is_intricate(node):
+            node = replace(node, op=Activation(replace(op.curve, parts=tuple(map(_whole, op.curve.parts)))))
         yield node
+
+
+def is_intricate(node: Node) -> bool:
+    """Whether branches meet at the node, or it is a switch with a formula for a piece."""
+    if isinstance(node.op, Activation) and isinstance(node.op.curve, Spliced):
+        return any(map(_is_formula, node.op.curve.parts))
+    return len(node.inputs) > 1
+
+
+def _is_formula(piece: Piece) -> bool:
+    return not piece.slope and sum(not isinstance(n.op, Affine | Constant) for n in piece.formula.nodes) > 1
+
+
+def _whole(piece: Piece) -> Piece:
+    """With its formula as one curve. One that has a pole stays, so that it still reports it."""
+    if not _is_formula(piece):
+        return piece
+    formula, part = Formula(piece.formula), piece.formula
+    proved = subdivided(formula.graph, piece.domain, 4 * budget.FORMULA_CELLS)
+    op = Activation(Compound.of(formula, piece.domain, proved))
+    whole = replace(part, nodes=(replace(part.nodes[-1], op=op, inputs=part.inputs),))
+    return replace(piece, formula=whole) if proved.slopes.is_finite else piece
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -16,8 +16,8 @@ from lipcheck.ops.decisions import Comparison, Selection
 from lipcheck.ops.entrywise import Activation, Add, Diagonal, Extremum, Mul
 from lipcheck.ops.formulas.intervals import ONE, ZERO, either, hull, negated, plus, single, times
 
-_EXACT_AT: dict[Curve, float] = {activations.EXP: 0.0, activations.TANH: 0.0, activations.LOG: 1.0}
-"""Where pieces commonly meet, and IEEE 754 prescribes the result."""
+_THROUGH = {activations.EXP: (0.0, 1.0), activations.TANH: (0.0, 0.0), activations.LOG: (1.0, 0.0)}
+"""Rising curves, each with a point of its graph at which pieces commonly meet."""
 _ANCHOR = 63 / 128
 """Near the middle, so short that sums stay exact, and so odd that it seldom hits a kink."""
 
@@ -52,8 +52,9 @@ def of_curve(curve: Curve, box: Box) -> tuple[Enclosure, Tensor]:
         values, slopes = (curve.values if curve.noise else curve.extremes)(inside), curve.slopes(inside)
     except NoBound:
         return Enclosure(EVERYTHING, EVERYTHING), torch.tensor(False)
-    if curve in _EXACT_AT:
-        values = either((box.lo == box.hi) & (box.lo == _EXACT_AT[curve]), single(curve.fn(box.lo)), values)
+    if curve in _THROUGH:
+        x, y = _THROUGH[curve]
+        values = Box(values.lo.where(box.lo != x, y), values.hi.where(box.hi != x, y))
     if curve.domain != REALS:  # It may be infinite at an end.
         is_defined = is_defined & slopes.magnitude.isfinite()
     return Enclosure(values, slopes).where(is_defined), is_defined

@@ -13,18 +13,17 @@ import torch
 from torch import Tensor
 
 from lipcheck.graph import Box, Graph, Node
-from lipcheck.ops.activations import (
-    ASINH, ATAN, COSH, ERF, EXP, GELU, GELU_TANH, LOG, MISH, SIGMOID, SILU, SINH, SOFTSIGN, TANH, power,
-)  # fmt: skip
+from lipcheck.ops import activations as curves
+from lipcheck.ops.activations import COSH, EXP, LOG, SIGMOID, SINH, power
 from lipcheck.ops.curves import Curve
-from lipcheck.ops.decisions import Comparison
+from lipcheck.ops.decisions import Comparison, Selection
 from lipcheck.ops.entrywise import Activation, Add, Diagonal, Extremum, Mul
 from lipcheck.ops.formulas.chain import Chain, Enclosure, of_curve, shift_of
 from lipcheck.ops.formulas.intervals import ONE, ZERO, either, hull, negated, plus, single, times
 
 _FAST = 16
-_FADING = {TANH: _FAST, ERF: _FAST, ATAN: 2, SOFTSIGN: 2, ASINH: 1}
-_VANISHING = (EXP, SILU, GELU, GELU_TANH, MISH)
+_FADING = {curves.TANH: _FAST, curves.ERF: _FAST, curves.ATAN: 2, curves.SOFTSIGN: 2, curves.ASINH: 1}
+_VANISHING = (EXP, curves.SILU, curves.GELU, curves.GELU_TANH, curves.MISH)
 _GROWING = (EXP, SINH, COSH, SIGMOID)
 _GRAIN = 2.0**10
 """Powers are multiples of its reciprocal, and smaller than it, so that their arithmetic is exact."""
@@ -134,10 +133,11 @@ class _Tails:
             case Comparison():
                 self.is_defined = self.is_defined & (plain.slopes.magnitude == 0)
                 return value, slope
+        assert isinstance(op, Selection)
         mask = self.chain.at(node.inputs[0]).values
         holds, rest = mask.least_magnitude > 0, (self.known[each] for each in node.inputs[1:])
         self.is_defined = self.is_defined & (holds | (mask.magnitude == 0))
-        yes, no = (next(rest) if side is None else (value, slope) for side in op.sides)  # type: ignore[attr-defined]
+        yes, no = (next(rest) if side is None else (value, slope) for side in op.sides)
         return yes[0].where(holds, no[0]), yes[1].where(holds, no[1])
 
     def of_curve(self, curve: Curve, u: _Term, box: Box) -> _Pair:
@@ -178,7 +178,7 @@ class _Tails:
         return value, slope
 
     def new_base(self, curve: Curve, u: _Term, c: Tensor) -> _Term:
-        """For u >= c t^r, exp(u - c) >= t^(c r). And sinh c <= sinh(u) / exp(u - c) <= cosh c, as for cosh."""
+        """For u >= c t^r, exp(u - c) >= t^(c r). Over that, sinh u and cosh u lie in [sinh c, cosh c]."""
         self.exponents.append((u, c))
         powers, place = self.none.clone(), len(self.exponents)
         self.orders[place] = (c * self.order(u.powers).clamp(min=0) * (1 - 1e-12)).floor().clamp(max=_GRAIN)
@@ -198,9 +198,8 @@ class _Tails:
         found, powers = self._on_factor(power(exponent), u, box)
         above = math.ceil(exponent * 32) / 32
         rest = ONE if above == exponent else self.box(_Term(ONE, -powers))
-        return _Term(times(found.values, rest), above * powers), _Term(
-            times(found.slopes, rest), (above - 1) * powers
-        )
+        value, slope = _Term(found.values, above * powers), _Term(found.slopes, (above - 1) * powers)
+        return value.scaled(rest), slope.scaled(rest)
 
     def of_log(self, u: _Term, box: Box) -> _Pair:
         """The logarithm of a later base is its exponent, and that of t is not negative."""
