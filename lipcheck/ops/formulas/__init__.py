@@ -33,10 +33,10 @@ def is_entrywise(node: Node) -> bool:
     if type(op) is Reshape:
         return op.shape == node.inputs[0].shape
     kinds = Activation | Add | Comparison | Diagonal | Expand | Extremum | Mul | Selection
-    return isinstance(op, kinds) and all(tensor.isfinite().all() for tensor in _constants(node))
+    return isinstance(op, kinds) and all(tensor.isfinite().all() for tensor in _tensors_in(node))
 
 
-def _constants(node: Node) -> list[Tensor]:
+def _tensors_in(node: Node) -> list[Tensor]:
     op = node.op
     if isinstance(op, Diagonal):
         return [op.slope, shift_of(op).magnitude]
@@ -70,7 +70,7 @@ class Formula:
         curves = [node.op.curve for node in nodes if isinstance(node.op, Activation)]
         tensors = [curve.values(Box.of(1.0, 1.0)).lo for curve in curves]
         self.shape = torch.broadcast_shapes(
-            *(tensor.shape for tensor in (*tensors, *(each for node in nodes for each in _constants(node))))
+            *(tensor.shape for tensor in (*tensors, *(each for node in nodes for each in _tensors_in(node))))
         )
         """That of its constants together."""
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 from lipcheck.graph import EVERYTHING
 from lipcheck.ops import activations
 from lipcheck.ops.activations import EXP, LOG, RELU, SIN, power
-from lipcheck.ops.formulas import Formula
+from lipcheck.ops.formulas import Compound, Formula
 from lipcheck.ops.formulas.chain import Chain
 from lipcheck.ops.formulas.intervals import plus, times
 from lipcheck.ops.formulas.periods import period_of
@@ -76,6 +76,14 @@ def a_period(_):
     yield above(period, 2 * rational(+mp.pi) / rational(0.3))
 
 
+def as_one_curve(_):
+    formula, region = Formula(graph_of(_bump, (2,))), box([0.1, 0.2], [0.2, 0.3])
+    yield holds(formula.pooled(region, 1), 0.1, 0.3)
+    yield holds(formula.pooled(region, 2), [0.1, 0.2], [0.2, 0.3])
+    curve = Compound.of(formula, region, formula.by_chain_rule(region))
+    yield holds(curve.values(box(0.5, 0.75)), exp(-0.5625), exp(-0.25))
+
+
 def in_a_network(ask):
     graph = graph_of(lambda b, x: _shrinkage(b, chain(b, x, [[0.1]])), (1,))
     yield above([proved(by_method(problem_of(graph), ask()).get("upper"))], rational([0.1, 0.7]).prod())
@@ -93,3 +101,5 @@ def changes_of_norm(ask):
         steps = [step for layer in layers for step in (layer, RELU)]
         graph = graph_of(lambda b, x, steps=steps: chain(b, x, *steps), (len(layers[0][0]),))
         yield above([proved(mixed_bound(layers_of(graph, ask()), order, Decimal("inf")))], truth)
+    graph = graph_of(lambda b, x, y: b.add(b.mul(x, const(0.1)), b.mul(y, const(0.7))), (1,), (1,))
+    yield above([proved(mixed_bound(layers_of(graph, ask()), L1, Decimal("inf")))], 0.7)
