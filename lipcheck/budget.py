@@ -73,9 +73,14 @@ LANCZOS_ENTRIES = 2**25
 LEAST_WORK_TO_REFINE = 1e10
 TRIAL_RESOLUTION = 20
 CHEAP_PRODUCT = 4e6  # multiplications per product, below which Python's overhead is the larger cost
-EQUILIBRIUM_STEPS = 80
-EQUILIBRIUM_WORK, EQUILIBRIUM_SURE_WORK = 2**31, 2**27
-"""The second is spent whatever the clock says."""
+LOOP_SMALL, LOOP_MOST_NEURONS, LOOP_MOST_WORK = 256, 4096, 1e11
+"""A convolutional loop with more entries than the first goes by frequency. No larger one is written out."""
+LOOP_WIDEST_SCATTERED, LOOP_WIDEST_NEIGHBOUR = 1024, 2**14
+"""A wider loop, or tensor beside one, is not bounded together with it."""
+LOOP_WORK, LOOP_TIGHT_WORK, LOOP_SURE_WORK, LOOP_STEP_WORK = 5e10, 1e12, 3e9, 1e7
+"""For one multiplier. The third is spent whatever the clock says, and the last by a step however small."""
+LOOP_STEPS, LOOP_USUAL_STEPS, LOOP_FEWEST_STEPS = 200, 60, 8
+LOOP_FEWEST_FREQUENCIES, LOOP_MOST_FREQUENCIES = 3, 32
 
 # Runs and blocks that are bounded as one operator. Stored certificates rest on these.
 
@@ -203,10 +208,12 @@ class SearchSize(NamedTuple):
     """The fewest and the most."""
     population: int
     generations: int
+    pattern_work: float
 
 
-QUICK_SEARCH = SearchSize(2e9, 1e7, (1, 32), (3, 30), 256, 12)
-THOROUGH_SEARCH = SearchSize(2e11, 3e7, (4, 256), (12, 400), 4096, 80)
+QUICK_SEARCH = SearchSize(2e9, 1e7, (1, 32), (3, 30), 256, 12, 4e10)
+THOROUGH_SEARCH = SearchSize(2e11, 3e7, (4, 256), (12, 400), 4096, 80, 4e11)
+PATTERN_REACHES = 1e-3, 1e-6
 MOST_ACTIVATIONS = 150_000_000
 """That one pass may keep for its gradient."""
 END_WORK, MOST_END_WORK, SUBSET_COST = 300, 4e7, 8

@@ -77,8 +77,16 @@ def _is_borrowed(node: Node) -> bool:
     return node.op.kind == "other"
 
 
+def _solves_stacks(node: Node) -> bool:
+    return node.op.kind == "implicit" and node.op.for_stacks() is not None
+
+
 def _stretches(graph: Graph, layers: Layers) -> Iterator[Graph]:
-    apart = [place for place, node in enumerate(graph.nodes) if node in layers or _is_borrowed(node)]
+    apart = [
+        place
+        for place, node in enumerate(graph.nodes)
+        if node in layers or _is_borrowed(node) or _solves_stacks(node)
+    ]
     if not apart:
         yield from [graph] if graph.nodes else []
         return

@@ -22,8 +22,18 @@ def constants_of(op: Op) -> Iterator[tuple[str, Const]]:
             yield name, const
 
 
+def every_constant(op: Op) -> Iterator[Const]:
+    """With those of the graph that it holds."""
+    yield from (const for _, const in constants_of(op))
+    yield from constants_in(getattr(op, op.nested)) if op.nested else ()
+
+
 def op_with(op: AnyOp, constants: Constants) -> AnyOp:
-    fields = {role: constants[const] for role, const in constants_of(op) if const in constants}
+    fields: dict[str, Const | Graph] = {
+        role: constants[const] for role, const in constants_of(op) if const in constants
+    }
+    if op.nested and any(const in constants for const in every_constant(op)):
+        fields[op.nested] = graph_with(getattr(op, op.nested), constants)
     return replace(op, **fields) if fields else op  # type: ignore[type-var]
 
 
@@ -32,4 +42,4 @@ def graph_with(graph: Graph, constants: Constants) -> Graph:
 
 
 def constants_in(graph: Graph) -> Iterator[Const]:
-    return (const for node in graph.nodes for _, const in constants_of(node.op))
+    return (const for node in graph.nodes for const in every_constant(node.op))

@@ -105,6 +105,9 @@ class Op:
     is_settled_by_signs: ClassVar[bool] = False
     """Whether its rules gain nothing from narrower inputs than its own neurons ask for."""
 
+    nested: ClassVar[str | None] = None
+    """The field that holds a graph with stored tensors of its own."""
+
     precision: ClassVar[float] = 1e-13
     """How far, relatively, `run` in float64 may be from the real result. Observed slopes allow for it."""
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from lipcheck.errors import ModelError
 from lipcheck.graph import Const, Graph, Node, Shape, StoredLayer
-from lipcheck.ops.implicit import Contraction, MonotoneEquilibrium, OdeSolution, QuadraticProgram
+from lipcheck.ops.implicit import FixedPointSolution, MonotoneEquilibrium, OdeSolution, QuadraticProgram
 from lipcheck.ops.layers import Conv, Weighted
 from lipcheck.ops.recurrent import Recurrent
 from lipcheck.ops.roots import RootOfSquares
@@ -96,10 +96,9 @@ def _inside(node: Node) -> Iterator[InnerLayer]:
         for role, matrix in matrices.items():
             if matrix is not None and matrix.numel():
                 yield matrix_layer(f"{name}.{role}", name, Const(matrix.detach().cpu()))
-    elif isinstance(op, Contraction | OdeSolution):
+    elif isinstance(op, FixedPointSolution | OdeSolution):
         for layer in every_layer(op.f):
-            sources = tuple(f"{op.path}.{source}".lstrip(".") for source in layer.sources)
-            yield as_inner(layer, name=f"{name}.{layer.name}", sources=sources, inside=name)
+            yield as_inner(layer, name=f"{name}.{layer.name}", inside=name)
 
 
 def every_layer(graph: Graph) -> Iterator[StoredLayer]:

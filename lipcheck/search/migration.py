@@ -10,8 +10,14 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+from torch.linalg import matrix_norm
+
 from lipcheck import budget
 from lipcheck.graph import Answer, NoBound, Unproved
+from lipcheck.graph.choices import entry
+from lipcheck.ops.implicit.monotone import LoopMultiplier, System
 from lipcheck.proof.certificate import Certificate
 from lipcheck.proof.engine.slopes import Tuning
 from lipcheck.proof.engine.tree import Tree, replay_tree
@@ -21,6 +27,7 @@ from lipcheck.proof.questions.rows import RowSplits
 from lipcheck.proof.replay import Proof, replay
 from lipcheck.search.effort import Effort
 from lipcheck.search.engine.frontier import Frontier
+from lipcheck.search.loops.multipliers import best_of, least_gains
 from lipcheck.search.proposer import Proposer
 from lipcheck.search.questions.jacobian import SteepestSlope
 
@@ -54,6 +61,8 @@ class _Migration(Proposer):
         if is_missing or (self.refits and not path.startswith(("layers/", "gains"))):
             return super().__call__(path, question)
         stored = self.stored(path, question)
+        if isinstance(question, LoopMultiplier) and stored:
+            return _rescaled(question.system, entry(stored, "multiplier", (len(question.system.lo),)))
         if isinstance(question, Splits) and path == "tree" and stored:
             with suppress(NoBound, Unproved):
                 return self._completed(question, stored)
@@ -65,6 +74,15 @@ class _Migration(Proposer):
             return stored
         self.effort = replace(self.effort, limit=self.effort.claim)
         return _Completion(asked, self).tree(Tree.read(question, stored)) or stored
+
+
+def _rescaled(system: System, multiplier: Tensor) -> Answer:
+    """Version 1 divided U by the power of two above its norm, and checked its gain with some room."""
+    size = matrix_norm(system.hi[:, None] * system.inward.values, 2).item()
+    candidates = [multiplier / 2.0 ** (math.frexp(size)[1] + more) for more in (0, 1)]
+    return best_of(
+        system, ((each, least_gains(system, each, torch.tensor([0])).item()) for each in candidates)
+    )
 
 
 class _Completion(SteepestSlope):

@@ -10,9 +10,10 @@ from torch import Tensor
 from lipcheck import budget, deadline
 from lipcheck.graph import Answer
 from lipcheck.graph.box import exact
-from lipcheck.ops.implicit.multiplier import EquilibriumMultiplier
+from lipcheck.ops.implicit.monotone import LoopMultiplier
 from lipcheck.proof.ellipsoid.bounds import Attempt
 from lipcheck.proof.ellipsoid.check import Multipliers, Ratio
+from lipcheck.proof.ellipsoid.loops import JointMultiplier
 from lipcheck.proof.engine.slopes import Tuning
 from lipcheck.proof.methods import Allowance, Method, Time
 from lipcheck.proof.problem import Problem
@@ -21,7 +22,7 @@ from lipcheck.search.effort import Effort
 from lipcheck.search.lower import SlopeSearch
 from lipcheck.search.proposer import Proposer, led, propose
 
-_TIMED = (Method, Time, Allowance, Tuning, Attempt, Multipliers, Ratio, EquilibriumMultiplier)
+_TIMED = (Method, Time, Allowance, Tuning, Attempt, Multipliers, Ratio, LoopMultiplier, JointMultiplier)
 """Questions that every rank asks, and whose answers depend on the clock."""
 
 

@@ -59,14 +59,14 @@ def test_scalar_contraction_has_its_exact_constant():
 @pytest.mark.parametrize(
     "cell",
     [
-        lambda: Cell(linear([[0, 2], [0, 0]]), activation=nn.Identity()),
+        lambda: Cell(linear([[0, -2], [-2, 0]]), activation=nn.ReLU()),
         lambda: Cell(linear([[1, 0], [0, 1]]), activation=nn.Identity()),
         lambda: Cell(linear([[1.5, 0], [0, 1.5]])),
         lambda: Cell(Lambda(lambda z: 0.01 * z * z), activation=nn.Identity()),
     ],
-    ids=["nilpotent", "no solution", "three solutions", "no constant"],
+    ids=["two solutions", "no solution", "three solutions", "no constant"],
 )
-def test_no_contraction_is_not_proved_well_posed(cell):
+def test_an_ill_posed_equation_has_no_bound(cell):
     model = nn.Sequential(nn.Linear(2, 2), FixedPoint(cell(), max_iter=30), nn.Linear(2, 2)).double()
     report = lipcheck.estimate(model)
     assert report.network.status == "unsupported"
@@ -74,9 +74,10 @@ def test_no_contraction_is_not_proved_well_posed(cell):
     assert [layer.name for layer in report.layers if not layer.inside] == ["0", "1", "2"]
 
 
-def test_a_nilpotent_layer_still_shows_its_slope():
+def test_a_nilpotent_layer_is_no_contraction_and_has_its_constant():
     layer = FixedPoint(Cell(linear([[0, 2], [0, 0]]), activation=nn.Identity()))
-    assert lipcheck.estimate(layer, input_shape=(1, 2)).network.lower == pytest.approx(2.414214, abs=1e-4)
+    network = lipcheck.estimate(layer, input_shape=(1, 2)).network
+    assert 2.4141 < network.lower <= 1 + math.sqrt(2) <= network.upper < 2.42
 
 
 @pytest.mark.parametrize("seed", range(3))

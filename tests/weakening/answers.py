@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from lipcheck.graph import Choices, Unproved
-from lipcheck.ops.implicit.multiplier import EquilibriumMultiplier
+from lipcheck.ops.implicit.monotone import LoopMultiplier
 from lipcheck.proof.ellipsoid.bounds import Attempt
 from lipcheck.proof.ellipsoid.check import Multipliers, Ratio
 from lipcheck.spectral.cholesky import Level
@@ -41,8 +41,11 @@ def _best(question):
             return {"log_multipliers": (top * (1 + SPARE) / step.uncertainty.clamp(min=1e-3)).log()}
         case Ratio():
             return {"ratio": tensor(1.0)}
-        case EquilibriumMultiplier(recurrent=recurrent, size=size):
-            return {"multiplier": (1 - recurrent.diagonal()) / size**2, "gain": tensor(1.0)}
+        case LoopMultiplier(system=system):
+            multiplier = 1 / system.inward.values.norm(dim=1)
+            margin, driven = system.sides(system.feedback(torch.arange(system.count)), multiplier)
+            ratios = torch.linalg.eigvals(torch.linalg.solve(margin, system.supply(driven).to(margin)))
+            return {"multiplier": multiplier, "gain": ratios.real.max() * (1 + SPARE)}
     return {}
 
 

@@ -13,11 +13,12 @@ from lipcheck.errors import ModelError, UsageError
 from lipcheck.formats.pytorch.feasibility import is_feasible
 from lipcheck.formats.pytorch.scopes import TrackedForward, joined
 from lipcheck.graph import Const, Graph
+from lipcheck.graph.constants import constants_in, graph_with
 from lipcheck.nn import ConvexQP, Equilibrium, FixedPoint, NeuralODE
 from lipcheck.nn.ode import right_hand_side
 from lipcheck.ops import Dense, Op, Opaque
 from lipcheck.ops.implicit import (
-    Contraction,
+    FixedPointSolution,
     MonotoneEquilibrium,
     Nonlinearity,
     OdeSolution,
@@ -41,7 +42,7 @@ def op_for(layer: nn.Module, example: Tensor, record: Record, path: str = "") ->
         return _balance(layer, example, record, path)
     if isinstance(layer, FixedPoint):
         state = layer.zero_state(example)
-        return Contraction(_nested(_WithFixedArguments(layer.f), [state, example], record), path)
+        return FixedPointSolution(_nested(_WithFixedArguments(layer.f), [state, example], record, path))
     if isinstance(layer, NeuralODE):
         return _flow(layer, example, record, path)
     return _programme(layer, tuple(example.shape))
@@ -116,20 +117,29 @@ class _Field(nn.Module):
 def _flow(layer: NeuralODE, example: Tensor, record: Record, path: str) -> Op:
     """The graph of f takes z, and then t if it uses that."""
     t1 = float(layer.t1)
-    f = _nested(_Field(layer.f, t1), [example, example.new_zeros(())], record)
+    f = _nested(_Field(layer.f, t1), [example, example.new_zeros(())], record, path)
     uses_time = f.consumers.get(f.inputs[1]) or f.inputs[1] in f.outputs
     field = f if uses_time else replace(f, inputs=f.inputs[:1], names={}, unused=())
-    return OdeSolution(field, t1, path, layer.resolution)
+    return OdeSolution(field, t1, layer.resolution)
 
 
-def _nested(f: nn.Module, examples: Sequence[Tensor], record: Record) -> Graph:
+def _nested(f: nn.Module, examples: Sequence[Tensor], record: Record, path: str) -> Graph:
+    """Its stored tensors go by their keys in the whole model."""
     graph = record(f, examples)
     if [value.shape for value in graph.outputs] != [tuple(examples[0].shape)]:
         raise ModelError(
             f"The f of an implicit layer must return one tensor of its state's shape, "
             f"{tuple(examples[0].shape)}. Check --input-shape, and a FixedPoint's state_shape."
         )
-    return graph
+    graph = graph_with(graph, {const: _placed(const, path) for const in constants_in(graph)})
+    unplaced = (
+        replace(each, sources=tuple(joined(path, key) for key in each.sources)) for each in graph.unplaced
+    )
+    return replace(graph, unplaced=tuple(unplaced))
+
+
+def _placed(const: Const, path: str) -> Const:
+    return Const(const.tensor, const.source and joined(path, const.source))
 
 
 def _balance(layer: Equilibrium, example: Tensor, record: Record, path: str) -> Op:
@@ -144,9 +154,7 @@ def _balance(layer: Equilibrium, example: Tensor, record: Record, path: str) -> 
     ):
         reason = "not proved well-posed: it is no longer a dense layer and an activation of slope 0 to 1"
         return Opaque(MonotoneEquilibrium.label, "unsupported", reason, drive.outputs[0].shape)
-
-    def placed(const: Const) -> Const:
-        return Const(const.tensor, const.source and joined(joined(path, "input"), const.source))
-
+    weight, bias = (each and _placed(each, joined(path, "input")) for each in (dense.weight, dense.bias))
+    assert weight
     feedback = Const(_copy(layer.feedback), joined(path, "feedback"))
-    return MonotoneEquilibrium(placed(dense.weight), dense.bias and placed(dense.bias), feedback, activation)
+    return MonotoneEquilibrium(weight, bias, feedback, activation)

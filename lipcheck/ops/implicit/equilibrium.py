@@ -13,19 +13,20 @@ from lipcheck.graph import Const, Graph, Node, Shape, Value
 from lipcheck.graph.box import EVERYTHING, Box
 from lipcheck.nn.equilibrium import Equilibrium, contraction_of, recurrent_weight, respond
 from lipcheck.ops.base import Site
-from lipcheck.ops.entrywise import Activation
-from lipcheck.ops.implicit.multiplier import equilibrium_gain
+from lipcheck.ops.entrywise import Activation, Add
+from lipcheck.ops.implicit.looped import TRAINING_TOLERANCE, Looped
+from lipcheck.ops.implicit.monotone import loop_gain
 from lipcheck.ops.implicit.nonlinearity import Nonlinearity
-from lipcheck.ops.implicit.solved import Solved
 from lipcheck.ops.layers import Dense
-from lipcheck.rounding import Number, error_of
+from lipcheck.rounding import Number
+from lipcheck.spectral import dense_norm
 
 
 @dataclass(frozen=True, eq=False)
-class MonotoneEquilibrium(Solved):
+class MonotoneEquilibrium(Looped):
     """z = act(W z + U x + b) on the last axis, where `weight` is U and W is computed from `feedback`.
 
-    Slopes in [0, s] are slopes in [0, 1] for sW and sU, and `multiplier` has the inequality for those.
+    It is a loop, and `monotone` has its rule.
     As with every parametrized weight, W is what its formula gives in float64.
     """
 
@@ -42,16 +43,15 @@ class MonotoneEquilibrium(Solved):
 
     @cached_property
     def contraction(self) -> Tensor:
-        return contraction_of(self.feedback.tensor.detach().double().cpu())
+        return contraction_of(self.feedback.tensor.double().cpu())
 
     @cached_property
     def recurrent(self) -> Tensor:
-        return recurrent_weight(self.contraction) if self.contraction.any() else self.contraction
-
-    @property
-    def steepest(self) -> float:
-        """A power of two, so that scaling by it is exact."""
-        return 0.25 if self.activation.name == "sigmoid" else 1.0
+        return (
+            recurrent_weight(self.contraction)
+            if self.is_trained or self.contraction.any()
+            else self.contraction
+        )
 
     def module(self) -> Equilibrium:
         """A trainable layer with copies of these weights."""
@@ -65,7 +65,11 @@ class MonotoneEquilibrium(Solved):
 
     @cached_property
     def _solver(self) -> Equilibrium:
-        return self.module().requires_grad_(False)
+        """Only its activation and its settings are used."""
+        with torch.random.fork_rng(devices=[]):
+            return Equilibrium(
+                1, 1, activation=self.activation.module(), tol=TRAINING_TOLERANCE if self.is_trained else None
+            )
 
     def shape_for(self, *shapes: Shape) -> Shape:
         return (*shapes[0][:-1], self.weight.shape[0])
@@ -74,39 +78,39 @@ class MonotoneEquilibrium(Solved):
         drive = batch @ self.weight.tensor.to(batch).T + (self.bias.tensor.to(batch) if self.bias else 0)
         return respond(self._solver, drive, self.contraction.to(batch))
 
-    def _scaled(self) -> tuple[Tensor, Tensor]:
-        return self.steepest * self.recurrent, self.steepest * self.weight.tensor.detach().double().cpu()
+    def equation(self, shape: Shape) -> Graph:
+        x, (z, fed, drive, total, image) = (
+            Value("x", shape),
+            (Value("z", self.shape_for(shape)) for _ in range(5)),
+        )
+        nodes = (
+            Node("recurrent_weight", Dense(Const(self.recurrent), None), (z,), fed),
+            Node("input", Dense(self.weight, self.bias), (x,), drive),
+            Node("add", Add(), (fed, drive), total),
+            Node("activation", Activation(self.activation.curve), (total,), image),
+        )
+        return Graph((z, x), nodes, (image,))
 
     def gains(self, site: Site) -> Sequence[Number]:
-        return [equilibrium_gain(*self._scaled(), site.choices)]
+        """Where W is 0 it is a dense layer and an activation, and has their bound."""
+        written = self.written(site.shape)
+        assert written
+        if self.feedback.tensor.any() and self.weight.tensor.any():
+            return [loop_gain(written.systems[0], site.choices)]
+        steepest = written.loop.neurons[0].slopes.hi  # A power of two, so that the product is exact.
+        return [dense_norm(steepest * self.weight.tensor.double().cpu(), site.choices.at("input")).upper]
 
     def image(self, site: Site) -> Box:
         return self.activation.curve.values(EVERYTHING)
 
-    def push_abs(self, site: Site, *radii: Tensor) -> Tensor | None:
-        """|dz| <= |W| |dz| + |U| |dx| entrywise, which bounds |dz| if |W| has spectral radius below 1."""
-        return None if self._reach is None else radii[0].expand(site.shape) @ self._reach.T
 
-    def pull_abs(self, site: Site, weight: Tensor) -> Sequence[Tensor] | None:
-        return None if self._reach is None else [weight.expand(site.output_shape) @ self._reach]
-
-    @cached_property
-    def _reach(self) -> Tensor | None:
-        """R with R > |W| R + |U| and R > 0, which proves both the radius and R >= (I - |W|)^-1 |U|."""
-        recurrent, weight = (each.abs() for each in self._scaled())
-        if not recurrent.any():
-            return weight
-        identity = torch.eye(len(weight), dtype=weight.dtype)
-        reach = torch.linalg.solve_ex(identity - recurrent, weight + 1e-9 * weight.max())[0]
-        holds = (reach > 0) & (reach > (recurrent @ reach + weight) * (1 + error_of(len(weight) + 1)))
-        return reach if holds.all() else None
-
-
-def with_explicit_layers(graph: Graph) -> Graph:
+def with_explicit_layers(graph: Graph, *, whatever_w: bool = False) -> Graph:
     """Each layer whose W is 0 as the dense layer and the activation that it then equals. Values are kept."""
 
     def explicit(node: Node) -> list[Node]:
-        if not isinstance(op := node.op, MonotoneEquilibrium) or op.feedback.tensor.any():
+        if not isinstance(op := node.op, MonotoneEquilibrium) or (
+            op.feedback.tensor.any() and not whatever_w
+        ):
             return [node]
         drive = Value(node.name, node.output.shape)
         return [

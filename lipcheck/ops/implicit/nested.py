@@ -1,4 +1,4 @@
-"""`lipcheck.nn.FixedPoint` and `lipcheck.nn.NeuralODE` as operators. Each holds its f as a graph."""
+"""Operators that hold their f as a graph, and that of `lipcheck.nn.NeuralODE`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,21 +8,20 @@ from itertools import count
 import torch
 from torch import Tensor, nn
 
-from lipcheck.graph import Graph, Shape, run_batch
-from lipcheck.nn.fixed_point import FixedPoint
+from lipcheck.graph import Graph, run_batch
 from lipcheck.nn.ode import NeuralODE
 from lipcheck.ops.base import NoBound, Site
 from lipcheck.ops.implicit.expansion import bounded_apart, expansion_rate
 from lipcheck.ops.implicit.held_time import at_one_time
-from lipcheck.ops.implicit.patience import allow, solver_for
+from lipcheck.ops.implicit.patience import allow
 from lipcheck.ops.implicit.solved import Solved
-from lipcheck.rounding import Number, exp, float_above, ratio, times, total
+from lipcheck.rounding import Number, exp, times
 
 _LARGEST_EXPONENT = Decimal(10**15)
 _COARSE_STEPS = 12
 
 
-class _Stacked(nn.Module):
+class Stacked(nn.Module):
     """A graph that takes inputs stacked along a new first axis."""
 
     def __init__(self, graph: Graph) -> None:
@@ -34,7 +33,7 @@ class _Stacked(nn.Module):
         return run_batch(self.graph, batches)[0]
 
 
-class _StackedField(_Stacked):
+class _StackedField(Stacked):
     def forward(self, t: Tensor, z: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(*(z, t.expand(len(z)))[: len(self.graph.inputs)])
 
@@ -50,51 +49,18 @@ class Body:
 class Nested(Solved):
     """Whoever walks the graph bounds these `bodies` first, and puts the results in `Site.body_bounds`."""
 
+    f: Graph
+    nested = "f"
+
     @property
     def bodies(self) -> Mapping[object, Body]:
         raise NotImplementedError
 
 
-def _body_bound(site: Site, key: object) -> Decimal:
-    if isinstance(bound := site.body_bounds[key], NoBound):
+def body_bound(bounds: Mapping[object, Decimal | NoBound], key: object) -> Decimal:
+    if isinstance(bound := bounds[key], NoBound):
         raise bound
     return bound
-
-
-@dataclass(frozen=True, eq=False)
-class Contraction(Nested):
-    """z = f(z, x). If f has constant a < 1 in z and b in x, z is unique and |dz| <= b |dx| / (1 - a).
-
-    A spectral radius below 1, or a solver that converges, proves nothing of the kind.
-    """
-
-    f: Graph
-    path: str = ""
-    """The module that the keys of f's stored tensors are relative to."""
-    label = "fixed_point"
-
-    def shape_for(self, *shapes: Shape) -> Shape:
-        return self.f.inputs[0].shape
-
-    def solve(self, batch: Tensor) -> Tensor:
-        f, shape = _Stacked(self.f), self.f.inputs[0].shape
-        layer = FixedPoint(lambda z, _: f(z, batch), solver=solver_for(self.f.inputs[0].size))  # type: ignore[arg-type]
-        return layer(batch.new_zeros(len(batch), *shape))
-
-    @property
-    def bodies(self) -> Mapping[object, Body]:
-        return {"z": Body(self.f, 0), "x": Body(self.f, 1)}
-
-    def gains(self, site: Site) -> Sequence[Number]:
-        try:
-            contraction = _body_bound(site, "z")
-        except NoBound as obstacle:
-            reason = f"not proved well-posed: f has no proved constant in z ({obstacle.reason})"
-            raise NoBound("unsupported", reason) from obstacle
-        if not contraction < 1:
-            found = f"{float_above(contraction):.5g}"
-            raise NoBound("unsupported", f"not proved well-posed: f's bound in z is {found}, and not below 1")
-        return [ratio(_body_bound(site, "x"), total([contraction, -1]).copy_negate())]
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,8 +73,6 @@ class OdeSolution(Nested):
 
     f: Graph
     t1: float
-    path: str = ""
-    """The module that the keys of f's stored tensors are relative to."""
     resolution: float = NeuralODE.resolution
     label = "neural_ode"
     precision = 1e-6
@@ -145,7 +109,7 @@ class OdeSolution(Nested):
     def gains(self, site: Site) -> Sequence[Number]:
         if not self.t1:
             return [1.0]
-        bounds = {value: _body_bound(site, value) for value in bounded_apart(self.f)}
+        bounds = {value: body_bound(site.body_bounds, value) for value in bounded_apart(self.f)}
         exponent = times(expansion_rate(self.f, 1 if self.t1 > 0 else -1, bounds, site.choices), abs(self.t1))
         if exponent > _LARGEST_EXPONENT:
             raise NoBound("unsupported", f"its bound, exp({exponent:.3e}), is too large to hold")

@@ -9,6 +9,7 @@ from decimal import Decimal
 from lipcheck.graph import Choices, Const, Graph, Node, Value
 from lipcheck.ops import Activation, Add, Affine, Box, Extremum, Mul, Op
 from lipcheck.ops.implicit import with_explicit_layers
+from lipcheck.proof.ellipsoid.loops import proved_scattering, with_loops_scattered
 from lipcheck.proof.layerwise import Layerwise
 
 
@@ -23,7 +24,7 @@ class SectorGraph:
     """Its differences include all of the graph's. It is never run."""
 
     def __init__(self, layerwise: Layerwise, choices: Choices) -> None:
-        graph = with_explicit_layers(layerwise.graph)
+        graph = self._explicit(layerwise.graph, choices.at("loops"))
         boxes, gains = dict(layerwise.boxes), dict(layerwise.l2)
         self.layerwise = Layerwise(graph, boxes, gains)
         for place, node in enumerate(graph.nodes):
@@ -33,6 +34,9 @@ class SectorGraph:
                 gains[node] = [Decimal(gain) for gain in node.op.gains(site)]
         nodes = [new for node in graph.nodes for new in self._rewritten(node)]
         self.graph: Graph = replace(graph, nodes=tuple(nodes))
+
+    def _explicit(self, graph: Graph, choices: Choices) -> Graph:
+        return with_loops_scattered(with_explicit_layers(graph), choices, proved_scattering)
 
     def gains(self, node: Node) -> Sequence[Decimal]:
         """The nodes added here that can need a scalar rule are sums and plain copies."""

@@ -128,7 +128,7 @@ class Deviations:
         if any(node.op.kind == "implicit" for node in self.graph.nodes):
             yield solvers.ASSUMPTION
 
-    def _body(self, choices: Choices) -> solvers.Body:
+    def _body(self, choices: Choices) -> solvers.Roundoff:
         def body(graph: Graph) -> Callable[[list[Box]], Tensor]:
             given = self.roundoff.arithmetic
             inner = Deviations(

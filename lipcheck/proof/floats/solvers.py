@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from decimal import Decimal
 
 import torch
 from torch import Tensor
@@ -14,14 +15,14 @@ from lipcheck.graph import Box, Choices, Graph, Node
 from lipcheck.graph.box import exact
 from lipcheck.ops import Recurrent
 from lipcheck.ops.base import largest
-from lipcheck.ops.implicit import Contraction, MonotoneEquilibrium, OdeSolution, QuadraticProgram
+from lipcheck.ops.implicit import Body, FixedPointSolution, MonotoneEquilibrium, OdeSolution, QuadraticProgram
 from lipcheck.ops.vector import length
 from lipcheck.proof.floats.rules import Rule, Step, peak
 from lipcheck.proof.layerwise import Layerwise
 from lipcheck.proof.replay import _body_bound
 from lipcheck.rounding import float_above
 
-Body = Callable[[Graph], Callable[[list[Box]], Tensor]]
+Roundoff = Callable[[Graph], Callable[[list[Box]], Tensor]]
 """Gives, for a graph, the l2 length of its roundoff on boxes of inputs."""
 
 _SPARE = 0.25
@@ -33,13 +34,15 @@ ASSUMPTION = (
 )
 
 
-def rule_for(node: Node, layerwise: Layerwise, tolerance: float, choices: Choices, body: Body) -> Rule | None:
+def rule_for(
+    node: Node, layerwise: Layerwise, tolerance: float, choices: Choices, body: Roundoff
+) -> Rule | None:
     """Each rule gives the l2 length of what the whole result loses, which bounds every entry too."""
     op = node.op
     if isinstance(op, Recurrent):
         return _recurrent(op, node, layerwise, choices)
-    if isinstance(op, Contraction):
-        return _contraction(float_above(_body_bound(op.bodies["z"], choices)), tolerance, body(op.f))
+    if isinstance(op, FixedPointSolution):
+        return _fixed_point(float_above(_residual_gain(op, node, choices)), tolerance, body(op.f))
     if isinstance(op, MonotoneEquilibrium):
         return _equilibrium(op, tolerance)
     if isinstance(op, OdeSolution):
@@ -70,8 +73,17 @@ def _within_itself(size: Tensor, lost: Callable[[Tensor], Tensor]) -> Tensor:
     return found.where(found < spare, math.inf)
 
 
-def _contraction(rate: float, tolerance: float, roundoff: Callable[[list[Box]], Tensor]) -> Rule:
-    """|z - z*| <= |f(z) - z| / (1 - a). The solver saw a residual within 2 tol |z|, with f's own roundoff."""
+def _residual_gain(op: FixedPointSolution, node: Node, choices: Choices) -> Decimal:
+    written = op.written(node.inputs[0].shape)
+    bodies = {key: body for key, body in op.bodies.items() if key not in ("x", "drive")}
+    bodies |= {"entry": Body(written.loop.entry, 0)} if written else {}
+    return op.residual_gain(
+        {key: _body_bound(body, choices.at(str(key))) for key, body in bodies.items()}, choices
+    )
+
+
+def _fixed_point(gain: float, tolerance: float, roundoff: Callable[[list[Box]], Tensor]) -> Rule:
+    """|z - z*| <= gain |f(z) - z|. The solver saw a residual within 2 tol |z|, with f's own roundoff."""
 
     def rule(step: Step) -> Tensor:
         def lost(size: Tensor) -> Tensor:
@@ -81,7 +93,7 @@ def _contraction(rate: float, tolerance: float, roundoff: Callable[[list[Box]], 
             relative = 2 * tolerance + 4 * step.precision.unit
             # The layer may return f(z), which is rounded once more.
             residual = relative * size + 2 * roundoff([Box(-entries, entries), step.boxes[0]])
-            return residual / (1 - rate)
+            return residual * gain
 
         return _within_itself(_length(step.result), lost)
 

@@ -44,7 +44,8 @@ class _Student(nn.Module):
         contraction = contraction_of(self.layer.feedback)
         weight = self.layer.input.weight * (self.scale / self.deviation)
         if self.limit is not None:
-            gain = _plain_gain(self.op.steepest * recurrent_weight(contraction), self.op.steepest * weight)
+            steepest = self.op.activation.curve.slopes(EVERYTHING).hi.item()
+            gain = _plain_gain(steepest * recurrent_weight(contraction), steepest * weight)
             weight = weight * (self.limit / gain).clamp(max=1)
         return weight, self.scale * self.layer.input.bias - weight @ self.centre, contraction
 
@@ -66,7 +67,7 @@ class _Student(nn.Module):
 
 
 def _plain_gain(recurrent: Tensor, weight: Tensor) -> Tensor:
-    """The bound of `ops.implicit.multiplier` at the multiplier I / |U|. Tuning that only lowers it."""
+    """The bound of `ops.implicit.monotone` at the multiplier I / |U|. Tuning that only lowers it."""
     identity = torch.eye(len(weight), dtype=weight.dtype, device=weight.device)
     size = matrix_norm(weight, 2).clamp(min=1e-20)
     factor = torch.linalg.cholesky(2 * identity - recurrent - recurrent.T)

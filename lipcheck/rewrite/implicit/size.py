@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 
 from lipcheck.graph import Graph
 from lipcheck.graph.constants import constants_of
-from lipcheck.ops.implicit import Contraction, OdeSolution
+from lipcheck.ops.implicit import FixedPointSolution, OdeSolution
 
 _STATISTICS = ("mean", "var")
 _WEIGHTED = ("linear", "recurrent", "implicit")
@@ -21,7 +21,7 @@ def _sizes(graph: Graph) -> Iterator[tuple[Hashable, int]]:
         for role, const in constants_of(node.op):
             if role not in _STATISTICS and (const.source or node.op.kind in _WEIGHTED):
                 yield const.source or const, const.tensor.numel()
-        if isinstance(node.op, OdeSolution | Contraction):
+        if isinstance(node.op, OdeSolution | FixedPointSolution):
             yield node, count_parameters(node.op.f)
     for layer in graph.unplaced:
         yield layer.sources[0] if layer.sources else layer, math.prod(layer.shape)

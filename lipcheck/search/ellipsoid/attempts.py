@@ -66,10 +66,10 @@ def _tail(question: Tail, proposer: Proposer, path: str) -> Answer:
     from_each = zip(reversed(works), accumulate(reversed(works.values())), strict=True)
     places = [place for place, work in from_each if work <= most][1 : len(works) - 1]
 
+    aside = Proposer(proposer.effort)
+
     def is_too_dear(first: int) -> bool:
-        plan = plan_for(
-            SectorGraph(tail_of(question.layerwise, first), Proposer(proposer.effort).choices), _QUICK
-        )
+        plan = plan_for(SectorGraph(tail_of(question.layerwise, first), aside.choices), _QUICK)
         return plan is not None and plan.total_work > most
 
     affordable = bisect_left(places, True, key=is_too_dear)

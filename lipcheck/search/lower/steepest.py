@@ -22,6 +22,7 @@ from lipcheck.search.lower.confirm import confirmed_along
 from lipcheck.search.lower.domain import Domain
 from lipcheck.search.lower.evolution import evolve
 from lipcheck.search.lower.large import large_secant
+from lipcheck.search.lower.patterns import steep_points
 from lipcheck.search.lower.work import has_solver, overhead, pass_dtype, pass_work
 from lipcheck.search.witness import Witness
 
@@ -96,6 +97,10 @@ class SlopeSearch:
         if _activations(graph) > budget.MOST_ACTIVATIONS:
             yield [large_secant(graph, domain)]
             return
+        with deadline.share(0.4):
+            steep = steep_points(graph, domain, size.pattern_work)
+        for point, direction in steep:
+            yield confirmed_along(self.problem, domain, point, direction, budget.PATTERN_REACHES, self._known)
         dtype, fixed = pass_dtype(graph), overhead(graph)
         at_ends = (
             budget.END_WORK
@@ -145,8 +150,13 @@ class SlopeSearch:
             reaches = [1.0]
         else:
             reaches = [reach, reach * 1e-2, reach * 1e-4, 1.0] if self.work < 1e8 else [reach]
-        known = self.best.slope if self.best else 0.0
-        return confirmed_along(self.problem, self.domain, secant.points, secant.directions, reaches, known)
+        return confirmed_along(
+            self.problem, self.domain, secant.points, secant.directions, reaches, self._known
+        )
+
+    @property
+    def _known(self) -> float:
+        return self.best.slope if self.best else 0.0
 
 
 def _entries(values: Iterable[Value]) -> int:

@@ -7,7 +7,7 @@ import torch
 from lipcheck import budget
 from lipcheck.graph import Graph, Node
 from lipcheck.ops import Conv
-from lipcheck.ops.implicit.nested import Contraction, OdeSolution
+from lipcheck.ops.implicit import FixedPointSolution, OdeSolution
 from lipcheck.ops.implicit.quadratic import QuadraticProgram
 from lipcheck.proof.cost import multiplications
 
@@ -41,7 +41,7 @@ def _work(node: Node) -> int:
         return multiplications(node) + slowness * (budget.UNFOLDING_WORK * unfolded + budget.RUN_CONV_WORK)
     if op.kind != "implicit":
         return multiplications(node)
-    if isinstance(op, Contraction | OdeSolution):
+    if isinstance(op, FixedPointSolution | OdeSolution):
         step = pass_work(op.f)
     elif isinstance(op, QuadraticProgram):
         # Each sample factors a matrix of the inequalities, in about one iteration out of ten.
@@ -55,7 +55,7 @@ def _work(node: Node) -> int:
 def _calls(node: Node) -> int:
     op = node.op
     if op.kind == "implicit":
-        inner = sum(map(_calls, op.f.nodes)) if isinstance(op, Contraction | OdeSolution) else 0
+        inner = sum(map(_calls, op.f.nodes)) if isinstance(op, FixedPointSolution | OdeSolution) else 0
         return (
             budget.SOLVER_ITERATIONS
             * (inner + budget.ITERATION_NODES)

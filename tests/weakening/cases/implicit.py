@@ -5,7 +5,7 @@ from fractions import Fraction
 from lipcheck.nn import ConvexQP
 from lipcheck.ops import activations
 from lipcheck.ops.implicit import (
-    Contraction,
+    FixedPointSolution,
     MonotoneEquilibrium,
     Nonlinearity,
     OdeSolution,
@@ -42,7 +42,7 @@ def quadratic_programs(ask):
 
 def contractions(ask):
     f = graph_of(lambda b, z, x: b.add(b.mul(z, const(0.1)), chain(b, x, TURN)), (2,), (2,))
-    yield above(_gain(Contraction(f), (2,), ask()), norm(TURN) / (1 - rational(0.1)))
+    yield above(_gain(FixedPointSolution(f), (2,), ask()), norm(TURN) / (1 - rational(0.1)))
 
 
 def flows(ask):
