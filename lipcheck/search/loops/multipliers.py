@@ -15,7 +15,8 @@ from lipcheck.graph.box import exact
 from lipcheck.ops.implicit.monotone import LoopMultiplier, System, holds
 from lipcheck.proof.ellipsoid.loops import JointMultiplier
 from lipcheck.search.loop_region import region_around
-from lipcheck.search.loops.barrier import Programme, feasible, step_work, tuned
+from lipcheck.search.loops.interior_point import feasible, tuned, whitened
+from lipcheck.search.loops.programme import Programme, step_work
 from lipcheck.search.proposer import Proposer, propose
 from lipcheck.spectral.cholesky import factor_below
 
@@ -80,11 +81,9 @@ def least_gains(system: System, multiplier: Tensor, first: Tensor) -> Tensor:
         supply = system.supply(driven).to(margin).expand_as(margin)
         if floor and not (is_above := factor_below(supply - floor * margin, 0.0)[1]).all():
             chosen, margin, supply = chosen[is_above], margin[is_above], supply[is_above]
-        lower, failed = torch.linalg.cholesky_ex(margin)
-        half = torch.linalg.solve_triangular(lower, supply, upper=False)
-        whitened = torch.linalg.solve_triangular(lower, half.mH, upper=False)
-        is_definite = (failed == 0) & whitened.isfinite().flatten(1).all(1)
-        tops = torch.linalg.eigvalsh(whitened.where(is_definite[:, None, None], 0.0))[:, -1]
+        ratios = whitened(margin, supply)
+        is_definite = ratios.isfinite().flatten(1).all(1)
+        tops = torch.linalg.eigvalsh(ratios.where(is_definite[:, None, None], 0.0))[:, -1]
         gains[chosen] = tops.where(is_definite, math.inf)
         floor = floor or gains.max().item()
     return gains
