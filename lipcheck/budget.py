@@ -77,9 +77,9 @@ LOOP_SMALL, LOOP_MOST_NEURONS, LOOP_MOST_WORK = 256, 4096, 1e11
 """A convolutional loop with more entries than the first goes by frequency. No larger one is written out."""
 LOOP_WIDEST_SCATTERED, LOOP_WIDEST_NEIGHBOUR = 1024, 2**14
 """A wider loop, or tensor beside one, is not bounded together with it."""
-LOOP_WORK, LOOP_TIGHT_WORK, LOOP_SURE_WORK, LOOP_STEP_WORK = 5e10, 1e12, 3e9, 1e7
+LOOP_WORK, LOOP_TIGHT_WORK, LOOP_SURE_WORK, LOOP_STEP_WORK = 1e11, 1e12, 3e9, 1e7
 """For one multiplier. The third is spent whatever the clock says, and the last by a step however small."""
-LOOP_STEPS, LOOP_USUAL_STEPS, LOOP_FEWEST_STEPS = 80, 15, 4
+LOOP_STEPS, LOOP_USUAL_STEPS, LOOP_FEWEST_STEPS = 80, 15, 3
 LOOP_FEWEST_FREQUENCIES, LOOP_MOST_FREQUENCIES = 3, 32
 
 # Runs and blocks that are bounded as one operator. Stored certificates rest on these.

@@ -61,7 +61,7 @@ def _neuron_count(node: Node) -> int | None:
     if any(value.size > budget.LOOP_WIDEST_NEIGHBOUR for value in (*node.inputs, node.output)):
         return None
     if isinstance(node.op, Looped) and (written := node.op.written(node.inputs[0].shape)):
-        return sum(value.size for value in written.loop.states)
+        return written.loop.size
     if isinstance(node.op, Activation) and _alone(node):
         return node.output.size
     return 0 if isinstance(node.op, Linear) else None

@@ -14,13 +14,13 @@ class Loop(nn.Module):
     def __init__(self):
         super().__init__()
         self.conv = nn.Conv1d(1, 1, 3, padding=1)
-        self.conv.weight.data = torch.tensor([[[3.0, 4.0, -3.0]]])
+        self.conv.weight.data = torch.tensor([[[3.0, -4.0, -3.0]]])
 
     def forward(self, z, x):
-        return torch.tanh(self.conv(z) + x)
+        return torch.tanh(self.conv(z) * z.cos() + x)
 
 
-def test_a_large_loop_that_is_ill_posed_forms_no_jacobian(monkeypatch):
+def test_a_large_equation_without_a_bound_forms_no_jacobian(monkeypatch):
     formed, jacobians = [], Equation.jacobians
     monkeypatch.setattr(Equation, "jacobians", lambda self, z: formed.append(z.shape) or jacobians(self, z))
     monkeypatch.setattr(patience, "MOST_EVALUATIONS", 200)

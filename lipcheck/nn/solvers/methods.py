@@ -12,7 +12,8 @@ Steps = Iterator[tuple[Tensor, Tensor]]
 
 ANDERSON_HISTORY = 8
 BROYDEN_HISTORY = 48
-NEWTON_ENTRIES = 2**24
+NEWTON_ENTRIES, FLOW_ENTRIES, FLOW_WORK = 2**24, 2**27, 2**34
+"""For Jacobians that are formed unasked. The flow is a last resort: it may take more room, for more steps."""
 HALVINGS = 5
 ESCAPE_STEPS = 20
 
@@ -95,9 +96,21 @@ def newton(problem: Equation, z: Tensor) -> Steps:
         z, residual = _backtrack(problem, z, residual, problem.factors.solve(residual))
 
 
-def fits_newton(z: Tensor) -> bool:
-    """Whether a Jacobian for each sample is small enough to form unasked."""
-    return z.numel() * z.shape[1] <= NEWTON_ENTRIES
+def flow(problem: Equation, z: Tensor) -> Steps:
+    """Implicit Euler steps along dz/dt = step(z) - z, each as long as its linear model stays half right.
+
+    That flow reaches the solution of every monotone equation, also where the residual must first grow. Near
+    it the steps become Newton's (pseudo-transient continuation; Kelley and Keyes, 1998).
+    """
+    residual, damping = problem.step(z) - z, z.new_ones(len(z), 1)
+    while True:
+        yield z, residual
+        problem.factors = Factors.of(problem.jacobians(z) / (1 + damping[..., None]))
+        move, size = problem.factors.solve(residual) / (1 + damping), lengths(residual)
+        z = z + move
+        residual = problem.step(z) - z
+        error = lengths(residual - damping * move) * _reciprocal(size)
+        damping = (damping * (2 * error[:, None]).sqrt().clamp(0.2, 3)).clamp(1e-8, 1e8)
 
 
 def _backtrack(problem: Equation, z: Tensor, residual: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:

@@ -28,19 +28,22 @@ class Phase:
 
 
 def _newton_if_small(problem: Equation, z: Tensor) -> methods.Steps:
-    if methods.fits_newton(z):
+    if z.numel() * z.shape[1] <= methods.NEWTON_ENTRIES:
         yield from methods.newton(problem, z)
+
+
+def _flow_if_small(problem: Equation, z: Tensor) -> methods.Steps:
+    if z.numel() * z.shape[1] <= min(methods.FLOW_ENTRIES, methods.FLOW_WORK / z.shape[1]):
+        yield from methods.flow(problem, z)
 
 
 def _automatic() -> Iterator[Phase]:
     """Cheap methods first. Half steps close each round, so a nonexpansive map is sure to be solved."""
     opening = [Phase(methods.refine, 4, 0.5), Phase(sweep, 2, 0.55), Phase(methods.chord, 8, 0.3)]
-    rounds = [
-        Phase(methods.anderson, 25, 0.5),
-        Phase(_newton_if_small, 6, 0.5),
-        Phase(methods.average, 60, 0.5),
-    ]
-    return chain(opening, cycle(rounds))
+    fast = [Phase(methods.anderson, 25, 0.5), Phase(_newton_if_small, 6, 0.5)]
+    return chain(
+        opening, fast, [Phase(_flow_if_small, 100, 0.5)], cycle([Phase(methods.average, 60, 0.5), *fast])
+    )
 
 
 SOLVERS: dict[str, Callable[[], Iterable[Phase]]] = {

@@ -14,7 +14,7 @@ from lipcheck.graph.box import EVERYTHING, Box
 from lipcheck.nn.equilibrium import Equilibrium, contraction_of, recurrent_weight, respond
 from lipcheck.ops.base import Site
 from lipcheck.ops.entrywise import Activation, Add
-from lipcheck.ops.implicit.looped import TRAINING_TOLERANCE, Looped
+from lipcheck.ops.implicit.looped import Looped
 from lipcheck.ops.implicit.monotone import loop_gain
 from lipcheck.ops.implicit.nonlinearity import Nonlinearity
 from lipcheck.ops.layers import Dense
@@ -67,15 +67,14 @@ class MonotoneEquilibrium(Looped):
     def _solver(self) -> Equilibrium:
         """Only its activation and its settings are used."""
         with torch.random.fork_rng(devices=[]):
-            return Equilibrium(
-                1, 1, activation=self.activation.module(), tol=TRAINING_TOLERANCE if self.is_trained else None
-            )
+            return Equilibrium(1, 1, activation=self.activation.module())
 
     def shape_for(self, *shapes: Shape) -> Shape:
         return (*shapes[0][:-1], self.weight.shape[0])
 
     def solve(self, batch: Tensor) -> Tensor:
         drive = batch @ self.weight.tensor.to(batch).T + (self.bias.tensor.to(batch) if self.bias else 0)
+        self._solver.tol = self.tolerance(batch.dtype)
         return respond(self._solver, drive, self.contraction.to(batch))
 
     def equation(self, shape: Shape) -> Graph:
@@ -96,7 +95,8 @@ class MonotoneEquilibrium(Looped):
         written = self.written(site.shape)
         assert written
         if self.feedback.tensor.any() and self.weight.tensor.any():
-            return [loop_gain(written.systems[0], site.choices)]
+            assert written.dense and written.dense.drive  # A lone dense layer is written out at any size.
+            return [loop_gain(written.dense, site.choices)]
         steepest = written.loop.neurons[0].slopes.hi  # A power of two, so that the product is exact.
         return [dense_norm(steepest * self.weight.tensor.double().cpu(), site.choices.at("input")).upper]
 

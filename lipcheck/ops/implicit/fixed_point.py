@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import islice
 
 from torch import Tensor
 
 from lipcheck.graph import Choices, Graph, Shape, Unproved
 from lipcheck.nn.fixed_point import FixedPoint
 from lipcheck.ops.base import NoBound, Site
-from lipcheck.ops.implicit.looped import TRAINING_TOLERANCE, Looped, Written
+from lipcheck.ops.implicit.looped import Looped, Written
 from lipcheck.ops.implicit.monotone import System, from_drive_alone, loop_gain
 from lipcheck.ops.implicit.nested import Body, Nested, Stacked, body_bound
 from lipcheck.ops.implicit.patience import solver_for
@@ -41,9 +42,8 @@ class FixedPointSolution(Looped, Nested):
 
     def solve(self, batch: Tensor) -> Tensor:
         f, state = Stacked(self.f), self.f.inputs[0]
-        layer = FixedPoint(lambda z, _: f(z, batch), solver=solver_for(state.size))  # type: ignore[arg-type]
-        if self.is_trained:
-            layer.tol = TRAINING_TOLERANCE
+        solver = solver_for(state.size, is_loop=self._loop is not None)
+        layer = FixedPoint(lambda z, _: f(z, batch), solver=solver, tol=self.tolerance(batch.dtype))  # type: ignore[arg-type]
         return layer(batch.new_zeros(len(batch), *state.shape))
 
     @property
@@ -54,7 +54,7 @@ class FixedPointSolution(Looped, Nested):
     def bodies(self) -> Mapping[object, Body]:
         bodies: dict[object, Body] = {"z": Body(self.f, 0), "x": Body(self.f, 1)}
         if written := self._loop:
-            if any(system.drive is None for system in written.systems):
+            if any(system.drive is None for system in islice(written.systems(), 1)):
                 bodies["drive"] = Body(written.loop.drive, 0)
             if (readout := written.loop.readout).nodes:
                 bodies |= {place: Body(readout, place) for place in range(len(readout.inputs))}
@@ -89,7 +89,7 @@ class FixedPointSolution(Looped, Nested):
         raise Unproved
 
     def _systems(self, choices: Choices) -> Iterator[tuple[System, Choices]]:
-        for place, system in enumerate(self._loop.systems if self._loop else ()):
+        for place, system in enumerate(self._loop.systems() if self._loop else ()):
             yield system, choices.at("loop", place)
 
     def _readout(self, bounds: Bounds) -> Decimal:
@@ -104,7 +104,7 @@ class FixedPointSolution(Looped, Nested):
             return why + "it does more to z than affine steps and activations"
         return why + (
             "no multiplier shows it to be monotone"
-            if self._loop.systems
+            if any(self._loop.systems())
             else "its loop is too large to write out"
         )
 

@@ -115,6 +115,10 @@ class Loop:
     def states(self) -> tuple[Value, ...]:
         return self.opened.inputs[1:]
 
+    @property
+    def size(self) -> int:
+        return sum(value.size for value in self.states)
+
     @cached_property
     def feedback(self) -> Graph:
         """W, from each w to each v."""

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from lipcheck.graph import Graph, Shape
 from lipcheck.graph.constants import every_constant
 from lipcheck.ops.base import Site
 from lipcheck.ops.implicit.loop import Loop
-from lipcheck.ops.implicit.monotone import System, absolute_reach, systems_of
+from lipcheck.ops.implicit.monotone import System, absolute_reach, dense_system, system_by_frequency
 from lipcheck.ops.implicit.solved import Solved
 
-TRAINING_TOLERANCE = 1e-4
+_ROUGH_TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,14 +26,23 @@ class Written:
     loop: Loop
 
     @cached_property
-    def systems(self) -> Sequence[System]:
-        return list(systems_of(self.loop))
+    def by_frequency(self) -> System | None:
+        return system_by_frequency(self.loop)
+
+    @cached_property
+    def dense(self) -> System | None:
+        return dense_system(self.loop)
+
+    def systems(self) -> Iterator[System]:
+        """The cheaper first."""
+        yield from filter(None, [self.by_frequency])
+        yield from filter(None, [self.dense])
 
     @cached_property
     def reach(self) -> Tensor | None:
         """Bounds |dz| by |dx| entry by entry: on the last axis if it has that size, or else on all."""
         is_plain = not self.loop.readout.nodes and len(self.loop.states) == 1
-        return absolute_reach(self.systems[-1]) if is_plain and self.systems else None
+        return absolute_reach(self.dense) if is_plain and not self.by_frequency and self.dense else None
 
 
 class Looped(Solved):
@@ -56,6 +66,13 @@ class Looped(Solved):
     @cached_property
     def is_trained(self) -> bool:
         return any(const.tensor.requires_grad for const in every_constant(self))
+
+    def solved_in(self, dtype: torch.dtype) -> torch.dtype:
+        """A pass in float32 with gradients only steers a search."""
+        return dtype if dtype == torch.float32 and torch.is_grad_enabled() else torch.float64
+
+    def tolerance(self, dtype: torch.dtype) -> float | None:
+        return _ROUGH_TOLERANCE if self.is_trained or dtype == torch.float32 else None
 
     def for_stacks(self) -> Callable[[Tensor], Tensor] | None:
         """Only the layer's own backward pass gives the gradients of its weights."""

@@ -14,7 +14,7 @@ invariance of domain onto: there is exactly one solution.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
@@ -97,39 +97,48 @@ def _sides(
     return mixed + mixed.mH, driven
 
 
-def systems_of(loop: Loop) -> Iterator[System]:
-    """The ways in which the loop can be written out, the likeliest to serve first."""
-    feedback, size = loop.feedback, sum(value.size for value in loop.states)
-    by_rows = acts_on_rows(feedback) and all(
-        math.prod(each.slopes.lo.shape[:-1]) == 1 for each in loop.neurons
+def _acts_on_rows(loop: Loop) -> bool:
+    is_alike = all(math.prod(each.slopes.lo.shape[:-1]) == 1 for each in loop.neurons)
+    return is_alike and acts_on_rows(loop.feedback)
+
+
+def system_by_frequency(loop: Loop) -> System | None:
+    """With one neuron for each channel. A small loop is better written out."""
+    if _acts_on_rows(loop) or loop.size <= budget.LOOP_SMALL or not (symbols := Symbols.of(loop.feedback)):
+        return None
+    sizes, frequencies = symbols.at(None)[0].detach(), symbols.frequencies
+    if len(frequencies) * len(sizes) ** 3 > budget.LOOP_MOST_WORK:
+        return None
+    lo, hi = _sector(loop, 1)
+    masks = lo.new_ones(len(sizes) - len(lo))
+    return System(
+        lambda chosen: symbols.at(frequencies[chosen]),
+        len(frequencies),
+        sizes,
+        symbols.roundings,
+        torch.cat([lo, 0 * masks]),
+        torch.cat([hi, masks]),
+        states=len(lo),
+        axis=1,
     )
-    is_small = size <= budget.LOOP_SMALL
-    if not by_rows and not is_small and (symbols := Symbols.of(feedback)):
-        sizes, masks = (
-            symbols.at(None)[0].detach(),
-            sum(each.channels for each in symbols.states[len(loop.states) :]),
-        )
-        if len(symbols.frequencies) * len(sizes) ** 3 <= budget.LOOP_MOST_WORK:
-            lo, hi = (torch.cat([end, end.new_full((masks,), n)]) for n, end in enumerate(_sector(loop, 1)))
-            yield System(
-                lambda chosen: symbols.at(symbols.frequencies[chosen]), len(symbols.frequencies), sizes,
-                symbols.roundings, lo, hi, len(sizes) - masks, axis=1,
-            )  # fmt: skip
-    if (by_rows or size <= budget.LOOP_MOST_NEURONS) and (matrix := written_out(feedback, by_rows=by_rows)):
-        is_one_row = size == len(matrix.values)
-        drive_by_rows = by_rows and acts_on_rows(loop.drive)
-        drive = written_out(loop.drive, by_rows=drive_by_rows) if drive_by_rows or is_one_row else None
-        axis = -1 if by_rows else None
-        yield System(
-            lambda _: matrix.values[None],
-            1,
-            matrix.sizes,
-            matrix.roundings,
-            *_sector(loop, axis),
-            len(matrix.values),
-            axis,
-            drive,
-        )
+
+
+def dense_system(loop: Loop) -> System | None:
+    """With one neuron for each entry, or for each along the last axis where all rows are treated alike."""
+    by_rows = _acts_on_rows(loop)
+    fits = by_rows or loop.size <= budget.LOOP_MOST_NEURONS
+    if not (matrix := written_out(loop.feedback, by_rows=by_rows) if fits else None):
+        return None
+    count, axis, drive_by_rows = (
+        len(matrix.values),
+        -1 if by_rows else None,
+        by_rows and acts_on_rows(loop.drive),
+    )
+    drive = written_out(loop.drive, by_rows=drive_by_rows) if drive_by_rows or loop.size == count else None
+    feedback = matrix.values[None]
+    return System(
+        lambda _: feedback, 1, matrix.sizes, matrix.roundings, *_sector(loop, axis), count, axis, drive
+    )
 
 
 def _sector(loop: Loop, axis: int | None) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from lipcheck.errors import ConvergenceError
 
 MOST_EVALUATIONS = 6000
 """Of f, in one brief solve. A stiff equation can ask for twenty times as many."""
-_LARGEST_NEWTON_STATE = 128
+_LARGEST_NEWTON_STATE, _LARGEST_NEWTON_LOOP = 128, 512
 
 
 @dataclass
@@ -36,6 +36,7 @@ def allow(evaluations: int) -> None:
         raise ConvergenceError(f"its solver needs {evaluations:,} evaluations or more")
 
 
-def solver_for(state: int) -> str:
-    """A Jacobian costs a pass of f for each entry of the state, and a contraction needs none."""
-    return "anderson" if _patience.get() and state > _LARGEST_NEWTON_STATE else "auto"
+def solver_for(state: int, *, is_loop: bool) -> str:
+    """A Jacobian costs a pass of f for each entry of the state. A contraction needs none; a loop may."""
+    largest = _LARGEST_NEWTON_LOOP if is_loop else _LARGEST_NEWTON_STATE
+    return "anderson" if _patience.get() and state > largest else "auto"

@@ -15,7 +15,7 @@ from lipcheck.ops.base import Op
 
 
 class Solved(Op):
-    """An operator of one input whose output comes from a solver, which always works in float64."""
+    """An operator of one input whose output comes from a solver."""
 
     kind = "implicit"
     precision = 1e-10
@@ -26,7 +26,10 @@ class Solved(Op):
 
     def run(self, *inputs: Tensor) -> Tensor:
         (x,) = inputs
-        return _Batchwise.apply(self._solve_or_refuse, x.double()[None])[0].to(x.dtype)
+        return _Batchwise.apply(self._solve_or_refuse, x.to(self.solved_in(x.dtype))[None])[0].to(x.dtype)
+
+    def solved_in(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float64
 
     def run_error(self, output: Tensor, *inputs: Tensor) -> Tensor:
         """A solver's tolerance is relative to the whole state, so small entries share the largest's error."""

@@ -34,7 +34,7 @@ class JointMultiplier:
 def scatterable(node: Node) -> Iterator[tuple[int, Loop, System]]:
     """Each with its place among the node's systems."""
     written = node.op.written(node.inputs[0].shape) if isinstance(node.op, Looped) else None
-    for place, system in enumerate(written.systems) if written else ():
+    for place, system in enumerate(written.systems()) if written else ():
         if written and can_scatter(written.loop, system):
             yield place, written.loop, system
 

@@ -28,7 +28,7 @@ def has_solver(graph: Graph) -> bool:
 
 def pass_dtype(graph: Graph) -> torch.dtype:
     """For passes that only steer."""
-    return torch.float64 if pass_work(graph) < 1e7 or has_solver(graph) else torch.float32
+    return torch.float64 if pass_work(graph) < (1e9 if has_solver(graph) else 1e7) else torch.float32
 
 
 def _work(node: Node) -> int:
