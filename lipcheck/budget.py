@@ -80,7 +80,7 @@ LOOP_WIDEST_SCATTERED, LOOP_WIDEST_NEIGHBOUR = 1024, 2**14
 LOOP_WORK, LOOP_TIGHT_WORK, LOOP_SURE_WORK, LOOP_STEP_WORK = 1e11, 1e12, 3e9, 1e7
 """For one multiplier. The third is spent whatever the clock says, and the last by a step however small."""
 LOOP_STEPS, LOOP_USUAL_STEPS, LOOP_FEWEST_STEPS = 80, 15, 3
-LOOP_FEWEST_FREQUENCIES, LOOP_MOST_FREQUENCIES = 3, 32
+LOOP_FEWEST_FREQUENCIES, LOOP_MOST_FREQUENCIES, LOOP_TRAINED_FREQUENCIES = 3, 32, 8
 
 # Runs and blocks that are bounded as one operator. Stored certificates rest on these.
 

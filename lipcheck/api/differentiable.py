@@ -61,7 +61,7 @@ def differentiable_bound(model: nn.Module, **options: Unpack[Options]) -> Differ
         return graph_of(load_model(scaled_module(model, values), opened.request), settings)
 
     log_bound = LogBound(problem_of(opened, settings), settings.seed)
-    followed, fixed = followed_names(graph)
+    followed, fixed = followed_names(graph, log_bound.loops.followed)
     layout = find_layout(graph, followed, opened.stored, read_back)
     if left_out := [*fixed, *layout.unplaced]:
         warnings.warn(

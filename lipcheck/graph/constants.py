@@ -22,10 +22,15 @@ def constants_of(op: Op) -> Iterator[tuple[str, Const]]:
             yield name, const
 
 
+def uses_in(op: Op) -> Iterator[tuple[Op, str, Const]]:
+    """Each constant with its operator and its role, those of the graph that the operator holds included."""
+    yield from ((op, role, const) for role, const in constants_of(op))
+    for node in getattr(op, op.nested).nodes if op.nested else ():
+        yield from uses_in(node.op)
+
+
 def every_constant(op: Op) -> Iterator[Const]:
-    """With those of the graph that it holds."""
-    yield from (const for _, const in constants_of(op))
-    yield from constants_in(getattr(op, op.nested)) if op.nested else ()
+    return (const for _, _, const in uses_in(op))
 
 
 def op_with(op: AnyOp, constants: Constants) -> AnyOp:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import partial
 
-from lipcheck.graph import Choices, NoBound, Node, Unproved
+from lipcheck.graph import Choices, Graph, NoBound, Node, Unproved
 from lipcheck.ops import Weighted
 from lipcheck.ops.implicit import Body, Nested
 from lipcheck.proof.cost import multiplications
@@ -43,6 +43,17 @@ class Layerwise(Ranges):
         if isinstance(known := self.l2[node], NoBound):
             raise known
         return known
+
+    def extended_to(self, graph: Graph, choices: Choices) -> Layerwise:
+        """For a graph in which plain nodes stand for some of these. Shared values keep their ranges."""
+        boxes, gains = dict(self.boxes), dict(self.l2)
+        extended = Layerwise(graph, boxes, gains)
+        for place, node in enumerate(graph.nodes):
+            if node not in gains:
+                site = extended.site(node, choices.at(place))
+                boxes.setdefault(node.output, node.op.image(site))
+                gains[node] = [Decimal(gain) for gain in node.op.gains(site)]
+        return extended
 
 
 def bound_nodes(ranges: Ranges, choices: Choices, bound_body: BodyBounder, *, shared: bool) -> Layerwise:

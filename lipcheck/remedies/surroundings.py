@@ -13,7 +13,7 @@ from lipcheck.errors import LipcheckError, ModelError, RewriteError
 from lipcheck.formats import load_model
 from lipcheck.formats.model import Model
 from lipcheck.graph import Graph, Node
-from lipcheck.graph.constants import constants_of
+from lipcheck.graph.constants import every_constant
 from lipcheck.rewrite.rescale.drift import random_inputs, require_varying
 
 _SHIFT = 0.75
@@ -70,7 +70,7 @@ def used_outside(model: Model, part: Graph) -> dict[str, str]:
         const.source: node.name
         for node in whole.nodes
         if _layer_of(node) not in inside
-        for _, const in constants_of(node.op)
+        for const in every_constant(node.op)
         if const.source
     }
 

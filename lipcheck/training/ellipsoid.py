@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lipcheck import budget
-from lipcheck.graph import Graph, Node, Unproved, Value
+from lipcheck.graph import Graph, Node, Value
 from lipcheck.graph.constants import Constants, op_with
 from lipcheck.ops import Diagonal, Weighted
 from lipcheck.proof.ellipsoid.interpreter import Block, Blocks, Grow, Matrix, Policy, interpret
@@ -95,12 +94,9 @@ class EllipsoidBound(nn.Module):
         return not all(each.takes_all for each in self.samplers.values())
 
     def forward(self, constants: Constants) -> Tensor:
-        """The logarithm of the bound."""
+        """The logarithm of the bound. Raises Unproved if a weight is not finite."""
         steps = tuple(new for step in self.plan.steps for new in self._now(step, constants))
-        try:
-            return interpret(replace(self.plan, steps=steps), _Training(self)).mean_log.to(self.like) / 2
-        except Unproved:  # A weight is not finite.
-            return self.like + math.nan
+        return interpret(replace(self.plan, steps=steps), _Training(self)).mean_log.to(self.like) / 2
 
     def _now(self, step: PlanStep, constants: Constants) -> Iterator[PlanStep]:
         """The step at the present weights."""
@@ -110,9 +106,10 @@ class EllipsoidBound(nn.Module):
             step = replace(step, links=tuple(_link_with(link, constants) for link in step.links))
         elif isinstance(step, Rescale) and isinstance(op, Diagonal):
             step = replace(step, factors=op.slope.abs() + _TINY)
-        elif isinstance(step, Combine) and isinstance(op, Weighted):
+        elif isinstance(step, Combine) and isinstance(op, Weighted | Diagonal):
             scaled = replace(step.balls[0])
-            yield Rescale(step.balls[0], self.norms[self.keys[step]](op) + _TINY, scaled)
+            gain = op.slope.abs().max() if isinstance(op, Diagonal) else self.norms[self.keys[step]](op)
+            yield Rescale(step.balls[0], gain + _TINY, scaled)
             step = replace(step, balls=(scaled,), gains=(Decimal(1),))
         yield step
 

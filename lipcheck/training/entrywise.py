@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from decimal import Decimal
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from lipcheck.graph import Node, Op, Value
+from lipcheck.graph import Node, Op, Unproved, Value
 from lipcheck.graph.constants import Constants, op_with
 from lipcheck.ops import Linear, MaxPool, Resample
+from lipcheck.ops.implicit.looped import Looped
 from lipcheck.proof.layerwise import Layerwise
 from lipcheck.proof.paths import LINF, Norm
 from lipcheck.training.enclosure import soft_max
@@ -25,7 +27,7 @@ class EntrywiseBound:
         self.slopes = {node: box.magnitude for node in self.graph.nodes if (box := slopes_anywhere(node))}
 
     def __call__(self, constants: Constants) -> Tensor:
-        """The logarithm of the bound."""
+        """The logarithm of the bound. Raises Unproved where only the l2 bound follows a loop."""
         sums = self._row_sums(constants) if self.norm is LINF else self._column_sums(constants)
         return (soft_max(torch.cat([each.flatten() for each in sums])) + 1e-300).log()
 
@@ -49,7 +51,7 @@ class EntrywiseBound:
             return self.slopes[node] * radii[0]
         if radii and (pushed := op.push_abs(self.layerwise.site(node), *radii)) is not None:
             return pushed
-        terms = zip(self.layerwise.gains(node), radii, strict=True)
+        terms = zip(self._gains(node, op), radii, strict=True)
         return sum(
             (float(gain) * radius.norm() for gain, radius in terms), torch.zeros((), dtype=torch.float64)
         )
@@ -63,9 +65,13 @@ class EntrywiseBound:
         if isinstance(op, Linear):  # Its own `pull_abs` keeps no gradients.
             image, transposed = torch.func.vjp(partial(op.push_abs, site), *map(_ones, node.inputs))  # type: ignore[misc]
             return transposed(weight.expand(image.shape))
-        return op.pull_abs(site, weight) or [
-            float(gain) * weight.norm() for gain in self.layerwise.gains(node)
-        ]
+        return op.pull_abs(site, weight) or [float(gain) * weight.norm() for gain in self._gains(node, op)]
+
+    def _gains(self, node: Node, op: Op) -> Sequence[Decimal]:
+        """Those of a loop whose weights have moved are out of date."""
+        if isinstance(op, Looped) and op is not node.op:
+            raise Unproved
+        return self.layerwise.gains(node)
 
 
 def _ones(value: Value) -> Tensor:

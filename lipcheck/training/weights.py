@@ -8,20 +8,23 @@ that the mean of its output stays.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from lipcheck.graph import Const, Graph, Node, Op, Value, run_batch, split_inputs
-from lipcheck.graph.constants import Constants, constants_of, graph_with
+from lipcheck.graph.constants import Constants, uses_in
 from lipcheck.ops import Activation, Affine, BatchNorm, Conv, Recurrent, Weighted
-from lipcheck.ops.implicit import Solved
+from lipcheck.ops.implicit import MonotoneEquilibrium, Solved
 from lipcheck.training.layout import Layout, Placement
+from lipcheck.training.unrolled import Unrolled
 
 _FLOOR = 1e-4
 """A channel counts as at least this share of its layer's mean."""
+_FEEDBACK = 0.5
 
 
 def _offset(op: Op) -> Const | None:
@@ -30,17 +33,19 @@ def _offset(op: Op) -> Const | None:
     return op.shift if isinstance(op, Affine) else op.beta if isinstance(op, BatchNorm) else None
 
 
-def trainable_names(graph: Graph) -> list[str]:
+def trainable_names(graph: Graph, in_loops: Collection[Const]) -> list[str]:
     """The stored tensors that serve only as weights of dense and convolution layers, and as offsets.
 
-    Scales such as BatchNorm's stay: the weights next to them can do whatever they could.
+    Scales such as BatchNorm's stay: the weights next to them can do whatever they could. In an implicit layer
+    only `in_loops` count, as the bound follows no others.
     """
     usable: dict[str, bool] = {}
     for node in graph.nodes:
-        for _, const in constants_of(node.op):
+        for op, _, const in uses_in(node.op):
             if const.source:
-                fits = isinstance(node.op, Weighted) or const is _offset(node.op)
-                usable[const.source] = usable.get(const.source, True) and fits
+                fits = isinstance(op, Weighted | MonotoneEquilibrium) or const is _offset(op)
+                is_reached = const in in_loops or not isinstance(node.op, Solved)
+                usable[const.source] = usable.get(const.source, True) and fits and is_reached
     return [name for name, fits in usable.items() if fits]
 
 
@@ -51,7 +56,9 @@ def untrained_layers(graph: Graph, layout: Layout) -> tuple[list[str], int]:
 
 
 def _is_trained(op: Op, layout: Layout) -> bool:
-    return isinstance(op, Weighted) and op.weight in layout.placements
+    """With all the weights that it holds."""
+    weights = [const for _, role, const in uses_in(op) if role in ("weight", "feedback")]
+    return bool(weights) and all(const in layout.placements for const in weights)
 
 
 @dataclass(frozen=True)
@@ -70,15 +77,20 @@ class Weights(nn.Module):
 
     def __init__(self, graph: Graph, layout: Layout, like: Tensor) -> None:
         super().__init__()
-        self.graph, self.layout = graph, layout
+        self.unrolled, self.layout = Unrolled(graph, layout.placements), layout
+        self.graph = self.unrolled.graph
         self.origins = {name: tensor.to(like) for name, tensor in layout.stored.items()}
         self.units = {name: torch.zeros_like(tensor) for name, tensor in self.origins.items()}
         self.moves = nn.ParameterList(map(torch.zeros_like, self.origins.values()))
         self.centrings: list[_Centring] = []
-        self.layers = [node for node in graph.nodes if _is_trained(node.op, layout)]
+        self.layers = [
+            n for n in self.graph.nodes if isinstance(n.op, Weighted) and _is_trained(n.op, layout)
+        ]
         self.stretches = like.new_zeros(2).requires_grad_()
         self.stretched = {_weight_name(node): like.new_tensor([0.0, 1.0]) for node in self.layers}
         self.stretched |= {_weight_name(node): like.new_ones(2) for node in self._last_layers()}
+        for name in self.unrolled.fed_back:  # A loop's bound may fall or rise with its W, and without limit.
+            self.stretched.pop(name, None)
 
     def values(self) -> dict[str, Tensor]:
         changes = {name: self.units[name] * move for name, move in zip(self.origins, self.moves, strict=True)}
@@ -113,16 +125,21 @@ class Weights(nn.Module):
         """Size the steps anew, from the present weights and some samples."""
         self.settle()
         with torch.no_grad():
-            current = graph_with(self.graph, self.constants())
+            current = self.unrolled.with_constants(self.constants())
         offsets = [node for node in self.graph.nodes if _offset(node.op) in self.layout.placements]
         real = _watched(current, [*self.layers, *offsets], points)[0]
         units = defaultdict(list)
-        for const, unit in (*self._weight_units(current, points, random), *_offset_units(offsets, real)):
+        found = (
+            self._weight_units(current, points, random),
+            _offset_units(offsets, real),
+            self._feedback_units(),
+        )
+        for const, unit in chain(*found):
             place = self.layout.placements[const]
             origin = self.origins[place.source]
             units[place.source].append(place.in_stored(unit.to(origin), origin).abs())
-        for name, found in units.items():
-            least = torch.stack([unit.where(unit > 0, torch.inf) for unit in found]).amin(0)
+        for name, sizes in units.items():
+            least = torch.stack([unit.where(unit > 0, torch.inf) for unit in sizes]).amin(0)
             self.units[name] = least.nan_to_num(0, 0, 0)
         self.centrings = [each for node in self.layers if (each := self._centring(node, real[node][0]))]
 
@@ -148,6 +165,12 @@ class Weights(nn.Module):
             columns = (by_x / _sizes(x - x.mean(0), op)).sqrt() if node.inputs[0] in fed else by_x
             pattern = _ones_like(op).scaled_weight(columns, (_sizes(y - y.mean(0), op) / by_y).sqrt())
             yield node.op.weight, pattern * (op.weight.tensor / pattern).square().mean().sqrt()
+
+    def _feedback_units(self) -> Iterator[tuple[Const, Tensor]]:
+        """A swapped layer's starts at 0, and so cannot give its own scale."""
+        for op in (node.op for node in self.graph.nodes):
+            if isinstance(op, MonotoneEquilibrium) and op.feedback in self.layout.placements:
+                yield op.feedback, torch.full(op.feedback.shape, _FEEDBACK / op.feedback.shape[0] ** 0.5)
 
     def _centring(self, node: Node, x: Tensor) -> _Centring | None:
         op, readers = node.op, self.graph.consumers[node.output]

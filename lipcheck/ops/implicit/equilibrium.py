@@ -104,13 +104,11 @@ class MonotoneEquilibrium(Looped):
         return self.activation.curve.values(EVERYTHING)
 
 
-def with_explicit_layers(graph: Graph, *, whatever_w: bool = False) -> Graph:
+def with_explicit_layers(graph: Graph) -> Graph:
     """Each layer whose W is 0 as the dense layer and the activation that it then equals. Values are kept."""
 
     def explicit(node: Node) -> list[Node]:
-        if not isinstance(op := node.op, MonotoneEquilibrium) or (
-            op.feedback.tensor.any() and not whatever_w
-        ):
+        if not isinstance(op := node.op, MonotoneEquilibrium) or op.feedback.tensor.any():
             return [node]
         drive = Value(node.name, node.output.shape)
         return [

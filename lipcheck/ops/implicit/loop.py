@@ -83,7 +83,7 @@ class Loop:
     def of(f: Graph) -> Loop | None:
         """None unless all that depends on z is affine, or an activation with bounded slopes."""
         (z, x), (image,) = f.inputs, f.outputs
-        moving, neurons, taken = _reached(f.nodes, [z]), list[Neurons](), set[Node]()
+        moving, neurons, taken = reached_from(f.nodes, [z]), list[Neurons](), set[Node]()
         for node in f.nodes:
             if node.output not in moving or node in taken or isinstance(node.op, Linear):
                 continue
@@ -95,7 +95,7 @@ class Loop:
             return None
         nodes = [node for node in f.nodes if node not in taken]
         entry = linear_part(nodes, [z], [*(each.v for each in neurons), image])
-        if image in _reached(nodes, [z]):
+        if image in reached_from(nodes, [z]):
             # Part of z passes by every activation, so z itself is one more, of slope 1.
             through = Node(z.name, Affine(), (image,), z)
             neurons.append(Neurons(Graph((image,), (through,), (z,)), Box.of(0.0, 1.0)))
@@ -128,7 +128,7 @@ class Loop:
     def drive(self) -> Graph:
         """u, from x to each v, up to constants."""
         nodes, x = self.opened.nodes, self.opened.inputs[:1]
-        unfed = _reached(nodes, self.states) - _reached(nodes, x)
+        unfed = reached_from(nodes, self.states) - reached_from(nodes, x)
         return _without(nodes, unfed, x, self.opened.outputs[:-1])
 
     @cached_property
@@ -137,7 +137,7 @@ class Loop:
         return self.opened.ending_at(self.opened.outputs[-1:])
 
 
-def _reached(nodes: Iterable[Node], sources: Iterable[Value]) -> set[Value]:
+def reached_from(nodes: Iterable[Node], sources: Iterable[Value]) -> set[Value]:
     reached = set(sources)
     for node in nodes:
         if not reached.isdisjoint(node.inputs):
@@ -152,7 +152,7 @@ def _reading(node: Node, instead: Mapping[Value, Value]) -> Node:
 def linear_part(nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
     """How the outputs differ where only these inputs do. The nodes that they reach must be affine."""
     values = {*outputs, *(value for node in nodes for value in (*node.inputs, node.output))}
-    return _without(nodes, values - _reached(nodes, inputs), inputs, outputs)
+    return _without(nodes, values - reached_from(nodes, inputs), inputs, outputs)
 
 
 def _without(

@@ -20,7 +20,7 @@ from decimal import Decimal
 
 import torch
 from torch import Tensor
-from torch.linalg import matrix_norm
+from torch.linalg import cholesky_ex, matrix_norm, solve_triangular
 
 from lipcheck import budget
 from lipcheck.graph.choices import Choices, Unproved, entry
@@ -187,6 +187,13 @@ def holds(system: System, multiplier: Tensor, gain: float) -> bool:
             return False
     system.proved.add(key)
     return True
+
+
+def whitened(margin: Tensor, supply: Tensor) -> Tensor:
+    """M^(-1/2) S M^(-1/2), up to a rotation. NaN where M is not positive definite."""
+    lower, failed = cholesky_ex(margin)
+    half = solve_triangular(lower, supply.to(lower), upper=False)
+    return solve_triangular(lower, half.mH, upper=False).where(failed[:, None, None] == 0, math.nan)
 
 
 def loop_gain(system: System, choices: Choices) -> Decimal:

@@ -44,8 +44,9 @@ class _Anywhere(Op):
 
 @dataclass(frozen=True, eq=False)
 class Scattering:
-    """N, F' and F. On a torus F is diagonal too, and all three have the shape of the channels."""
+    """L, and from it N, F' and F. On a torus F is diagonal too, and all three are shaped as channels."""
 
+    multiplier: Tensor
     weights: Const
     there: Const
     back: Const
@@ -59,8 +60,12 @@ class Scattering:
         if factor.dim() == 1:
             weights, factor = (each.view(-1, *[1] * (len(shape) - 2)) for each in (weights, factor))
         return Scattering(
-            Const(weights), Const(factor.T if system.axis != 1 else factor), Const(factor), spread
+            multiplier, Const(weights), Const(factor.T if system.axis != 1 else factor), Const(factor), spread
         )
+
+    @property
+    def constants(self) -> tuple[Const, ...]:
+        return self.weights, self.there, self.back
 
 
 def can_scatter(loop: Loop, system: System) -> bool:
@@ -87,7 +92,7 @@ def dense_scattering(system: System, multiplier: Tensor, shape: Shape) -> Scatte
     return Scattering.of(system, multiplier, factor, shape, (1 + slack) / (1 - slack) * (1 + error_of(3)))
 
 
-def diagonal_scattering(system: System, multiplier: Tensor, gain: float, shape: Shape) -> Scattering:
+def diagonal_scattering(system: System, multiplier: Tensor, gain: float | Tensor, shape: Shape) -> Scattering:
     """From a proved I + N^2 <= g M, which is F' M F >= I for F^2 = g / (1 + N^2) and any F above that."""
     squares = (multiplier * (system.lo + system.hi))[: system.states].square()
     return Scattering.of(system, multiplier, (gain / (1 + squares)).sqrt() * (1 + error_of(8)), shape)

@@ -24,19 +24,11 @@ class SectorGraph:
     """Its differences include all of the graph's. It is never run."""
 
     def __init__(self, layerwise: Layerwise, choices: Choices) -> None:
-        graph = self._explicit(layerwise.graph, choices.at("loops"))
-        boxes, gains = dict(layerwise.boxes), dict(layerwise.l2)
-        self.layerwise = Layerwise(graph, boxes, gains)
-        for place, node in enumerate(graph.nodes):
-            if node not in gains:
-                site = self.layerwise.site(node, choices.at(place))
-                boxes.setdefault(node.output, node.op.image(site))
-                gains[node] = [Decimal(gain) for gain in node.op.gains(site)]
+        graph = with_explicit_layers(layerwise.graph)
+        graph = with_loops_scattered(graph, choices.at("loops"), proved_scattering)
+        self.layerwise = layerwise.extended_to(graph, choices)
         nodes = [new for node in graph.nodes for new in self._rewritten(node)]
         self.graph: Graph = replace(graph, nodes=tuple(nodes))
-
-    def _explicit(self, graph: Graph, choices: Choices) -> Graph:
-        return with_loops_scattered(with_explicit_layers(graph), choices, proved_scattering)
 
     def gains(self, node: Node) -> Sequence[Decimal]:
         """The nodes added here that can need a scalar rule are sums and plain copies."""

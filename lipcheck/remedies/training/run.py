@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -12,7 +13,7 @@ from lipcheck.errors import RewriteError
 from lipcheck.formats.checkpoint.store import some
 from lipcheck.formats.model import Model
 from lipcheck.gate import Limits
-from lipcheck.graph import Graph
+from lipcheck.graph import Const, Graph
 from lipcheck.measurement.measure import Measurement
 from lipcheck.measurement.problem import graph_of, problem_of
 from lipcheck.options.settings import Settings
@@ -75,11 +76,13 @@ class TrainingRun:
     def train(self, task: TrainingTask, target: float, steps: int | None) -> None:
         require_time_left()
         self._warn_of_slope(task, target)
-        layout, seed = layout_for(self.model, self.graph, self.settings, self.place), self.settings.seed
+        seed = self.settings.seed
+        bound = LogBound(problem_of(self.model, self.settings), seed).to(self.settings.device)
+        layout = layout_for(self.model, self.graph, self.settings, self.place, bound.loops.followed)
         if untrained := untrained_layers(self.graph, layout)[0]:
             self.notices.append(
-                f"The weights of {some(untrained)} were not trained: only those that dense and convolution "
-                "layers take straight from stored float tensors of their own are."
+                f"The weights of {some(untrained)} were not trained: only those that dense, convolution and "
+                "monotone equilibrium layers take straight from stored float tensors of their own are."
             )
 
         def prove(values: Values) -> float:
@@ -94,7 +97,6 @@ class TrainingRun:
             return self.excess(target)
 
         objective = task.objective(target)
-        bound = LogBound(problem_of(self.model, self.settings), seed).to(self.settings.device)
         with torch.enable_grad():
             trainer = Trainer(Weights(self.graph, layout, objective.points), bound, objective, seed)
             fitting = Fitting(trainer, target, steps or trainer.default_steps, self.stages)
@@ -118,13 +120,15 @@ class TrainingRun:
             logging.getLogger("lipcheck").warning(self.warning)
 
 
-def layout_for(model: Model, graph: Graph, settings: Settings, place: Storage) -> Layout:
+def layout_for(
+    model: Model, graph: Graph, settings: Settings, place: Storage, in_loops: Collection[Const] = ()
+) -> Layout:
     def read_back(values: Values) -> Graph | None:
         return graph_of(place.store(values), settings)
 
     place.store({})  # A format that cannot be written says so here, and not once for each probe.
     outside = used_outside(model, graph)  # No error that is measured would show their change.
-    names = [name for name in trainable_names(graph) if name not in outside]
+    names = [name for name in trainable_names(graph, in_loops) if name not in outside]
     layout = find_layout(graph, names, model.stored, read_back)
     untrained, count = untrained_layers(graph, layout)
     if len(untrained) == count:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.linalg import cholesky_ex, solve_triangular
 
 from lipcheck import budget, deadline
+from lipcheck.ops.implicit.monotone import whitened
 from lipcheck.search.loops.programme import Programme
 
 _GAP, _LEAST_MARGIN = 2e-4, 1e-6
@@ -50,13 +51,6 @@ def tuned(programme: Programme, start: Tensor, work: float) -> Tensor:
     path = _path(programme, inside, steps * (steps >= budget.LOOP_FEWEST_STEPS), _GAP)
     best = min([point, *path], key=lambda each: each[-1].item())
     return best[:-1] / best[-1].sqrt()
-
-
-def whitened(margin: Tensor, supply: Tensor) -> Tensor:
-    """M^(-1/2) S M^(-1/2), up to a rotation. NaN where M is not positive definite."""
-    lower, failed = cholesky_ex(margin)
-    half = solve_triangular(lower, supply.to(lower), upper=False)
-    return solve_triangular(lower, half.mH, upper=False).where(failed[:, None, None] == 0, math.nan)
 
 
 def _top(matrices: Tensor) -> float:

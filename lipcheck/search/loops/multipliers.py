@@ -12,10 +12,10 @@ from torch import Tensor
 from lipcheck import budget, deadline
 from lipcheck.graph import Answer
 from lipcheck.graph.box import exact
-from lipcheck.ops.implicit.monotone import LoopMultiplier, System, holds
+from lipcheck.ops.implicit.monotone import LoopMultiplier, System, holds, whitened
 from lipcheck.proof.ellipsoid.loops import JointMultiplier
 from lipcheck.search.loop_region import region_around
-from lipcheck.search.loops.interior_point import feasible, tuned, whitened
+from lipcheck.search.loops.interior_point import feasible, tuned
 from lipcheck.search.loops.programme import Programme, step_work
 from lipcheck.search.proposer import Proposer, propose
 from lipcheck.spectral.cholesky import factor_below
