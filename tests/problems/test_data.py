@@ -1,6 +1,8 @@
 """Tables, folders of images and large .npz files as `data`."""
 
+import struct
 import tracemalloc
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +44,12 @@ def table(text, name="t.csv", **options):
         ("x,y\n1.5,-2\n0.25,3\n", {}),
         ("a,label,b\n1.5,cat,-2\n0.25,dog,3\n", {}),
         ('Note,B,"A"\n"x;\ny",-2,1.5\n,3,0.25\n', {"input_names": ["a", "b"]}),
+        ('a,b,note\n1.5,-2,"one, two\nthree, 4, five"\n0.25,3,5" nail\n', {"input_names": "a,b"}),
+        ('"a","b","long\ntitle"\n1.5,-2,"say ""x""\n\nend"\n0.25,3,\n', {"input_names": "a,b"}),
+        ("Unnamed: 0,a,b\n0,1.5,-2\n1,0.25,3\n", {}),
+        ("# label,a,b\n7,1.5,-2\n8,0.25,3\n", {}),
+        ("400,410\n1.5,-2\n0.25,3\n", {"input_names": "400,410"}),
+        ("a\tb\n1.500\t-2.000\n0.250\t3.000\n", {}),
         ("0,1,2\n-2,9,1.5\n3,9,0.25\n", {"input_names": "2,0"}),
     ],
 )
@@ -64,6 +72,18 @@ def test_tables_as_they_are_saved(text, options):
         ("a;b\n1.234;5,5\n", {}, "decimal mark is unclear"),
         ("a\tb\n1,234\t5\n", {}, "decimal mark is unclear"),
         ("0,1,2\n3,4,5\n", {}, "a header or a sample"),
+        ("0,1\n.5,.2\n", {}, "a header or a sample"),
+        ("400,410,420\n.5,.2,1\n", {}, "a header or a sample"),
+        ("2019,2020\n5,2\n7,1\n", {}, "a header or a sample"),
+        ("nan,nan\n1,1\n", {}, "row 1, column 1: 'nan'"),
+        ("a,b,c\n1,2,3\n2,3\n", {"input_names": "a,b"}, "row 3: it has 2 cells"),
+        ("1,1,\n1,1,100\n", {}, "row 2: it has 3 cells"),
+        ("a;b\n1.200;1\n", {}, "'1.200' in row 2.*decimal mark is unclear"),
+        ("a\tb\n1.200\t0,5\n", {"input_names": "a"}, "decimal mark is unclear"),
+        ('a,b,note\n1,1,"5 inch\n9,9,ok\n', {"input_names": "a,b"}, "row 2: a quote"),
+        ('a,b,note\n1,1,"5 inch\n9,9,"6 inch\n2,2,ok\n', {"input_names": "a,b"}, "row 2: a quote"),
+        ('a\tnote\n1\t"hi\n9\tok\n2\tbye"\n1\tok\n', {"input_names": "a"}, "row 2: a quote"),
+        ('a,"note\n9,5"\n1,ok\n', {"input_names": "a"}, "row 1: a quote"),
         ("a,b\n", {}, "no inputs below it"),
         ("\n", {}, "is empty"),
         ("a,b\n1,2\n".encode("utf-16"), {}, "UTF-8"),
@@ -108,6 +128,14 @@ def test_a_table_with_more_columns_than_inputs_lists_them():
             command(nn.Linear(2, 1), data="t.csv")
 
 
+def test_the_report_names_the_columns():
+    Path("t.csv").write_text("id,u,y\n0,1,100\n")
+    assert "columns 'id', 'u'." in lipcheck.profile(nn.Linear(2, 1), data="t.csv").assumptions[-1]
+    Path("t.csv").write_text("Unnamed: 0,u,y\n0,1,100\n")
+    with pytest.raises(lipcheck.ModelError, match=r"cannot be multiplied.*columns 'u'\..*--input-names"):
+        lipcheck.profile(nn.Linear(2, 1), data="t.csv")
+
+
 def save_image(name, pixels, **options):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(pixels).save(name, **options)
@@ -140,6 +168,53 @@ def test_subfolders_are_classes_and_clutter_is_left_out():
         lipcheck.certify(nn.Linear(4, 11), **options)
     Path("photos/cat").rename("photos/10"), Path("photos/dog").rename("photos/2")
     assert lipcheck.certify(nn.Linear(4, 11), **options).labels == (10, 2, 2)
+
+
+@pytest.mark.parametrize("folders", ["a/cat a/dog b/cat b/dog", "train val"])
+def test_parts_of_a_data_set_are_no_classes(folders):
+    for folder in folders.split():
+        save_image(f"photos/{folder}/a.png", noise(2, 2))
+    options = {"data": "photos", "preprocess": "mean=0 std=1"}
+    with pytest.raises(lipcheck.UsageError, match="not its classes"):
+        lipcheck.certify(nn.Linear(4, 2), radius=0, **options)
+    assert len(lipcheck.profile(nn.Linear(4, 2), **options).slopes) == len(folders.split())
+
+
+def test_every_format_of_pillow_is_read_and_no_other():
+    suffixes = ["jp2", "jpe", "pbm", "pnm", "tga"]
+    for suffix in suffixes:
+        save_image(f"photos/a.{suffix}", noise(2, 2, 3))
+    Path("photos/labels.h5").write_text(""), Path("photos/paper.pdf").write_text("")
+    assert len(images().read("x", 0, 9)) == len(suffixes)
+
+
+def deep_png():
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (header, b"IDAT" + zlib.compress(bytes(7)), b"IEND")))
+
+
+@pytest.mark.parametrize("preprocess", ["mean=0 std=1", np.array])
+@pytest.mark.parametrize(("name", "content"), [("a.png", deep_png()), ("a.ppm", b"P6 1 1 65535 " + bytes(6))])
+def test_deep_colour_is_not_cut_to_8_bits(name, content, preprocess):
+    Path("photos").mkdir(), Path("photos", name).write_bytes(content)
+    with pytest.raises(lipcheck.UsageError, match="more than 8 bits"):
+        images(preprocess).read("x", 0, 1)
+
+
+def test_a_function_is_known_by_all_that_it_makes():
+    save_image("photos/a.png", np.zeros((2, 2), np.uint8)), save_image("photos/b.png", noise(2, 2))
+    functions = [
+        np.array,
+        lambda x: np.array(x) + 1.0,
+        lambda x: np.array(x) * 2.0,
+        lambda x: np.array(x).T.copy(),
+    ]
+    digests = [images(each).digest() for each in functions]
+    assert len(set(digests)) == len(functions)
+    assert images(lambda x: np.array(x) / 1).digest() == digests[0]
 
 
 def test_steps_and_files_of_every_kind():

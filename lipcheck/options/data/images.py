@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,11 +23,11 @@ from lipcheck.files import sha256_of
 from lipcheck.options.data.dataset import Dataset
 from lipcheck.options.data.preprocessing import Preprocessing
 
-SUFFIXES = {
-    ".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif",
-    ".tiff", ".webp",
-}  # fmt: skip
-"""With those that Pillow opens only through a plugin, so that no photo is left out in silence."""
+_NO_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
+"""Pillow knows these formats, and cannot decode them itself."""
+_BY_PLUGIN = {".avif", ".heic", ".heif", ".jxl"}
+"""Without its plugin such a photo is an error, and is not left out in silence."""
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 def read_images(folder: Path, preprocessing: Callable[[], Callable[[Image.Image], Any]]) -> Dataset:
@@ -42,19 +44,32 @@ def read_images(folder: Path, preprocessing: Callable[[], Callable[[Image.Image]
     numbers = {name: int(name) if are_numbers else place for place, name in enumerate(classes)}
 
     def fingerprint() -> str:
-        # Nothing describes a function, so what it makes of the first image stands for it.
-        first = steps if isinstance(transform, Preprocessing) else str(rows[:1].double().std().half())
-        return hashlib.sha256(" ".join([first, *map(sha256_of, files)]).encode()).hexdigest()
+        return hashlib.sha256(" ".join([steps, *map(sha256_of, files)]).encode()).hexdigest()
+
+    def labels() -> np.ndarray | None:
+        if classes and _are_splits(names):
+            raise UsageError(
+                f"The folders in {folder} may be parts of a data set and not its classes. Give one of them, "
+                f"such as {folder / classes[-1]}, or put the images straight into a folder for each class."
+            )
+        return np.array([numbers[name[0]] for name in names]) if classes else None
 
     return Dataset(
         arrays={"x": rows},
         name_of=lambda index: "/".join(names[index]),
-        labels=lambda: np.array([numbers[name[0]] for name in names]) if classes else None,
-        classes=None if are_numbers else len(classes),
+        labels=labels,
+        classes=None if are_numbers or _are_splits(names) else len(classes),
         advice="Give the images that size, those channels and that layout with --preprocess",
         assumptions=(f"The images are preprocessed by {steps}.",),
-        fingerprint=fingerprint,
+        # Nothing describes a function but all that it makes of the images.
+        fingerprint=fingerprint if isinstance(transform, Preprocessing) else None,
     )
+
+
+def _are_splits(names: Sequence[tuple[str, ...]]) -> bool:
+    """As in train/cat, train/dog, val/cat and val/dog: by their names, or as they hold the same folders."""
+    inner = Counter(second for _, second in {name[:2] for name in names if len(name) > 2})
+    return {name[0].lower() for name in names} <= _SPLITS or sum(count > 1 for count in inner.values()) > 1
 
 
 def _images_in(folder: Path) -> Iterator[tuple[str, ...]]:
@@ -63,13 +78,15 @@ def _images_in(folder: Path) -> Iterator[tuple[str, ...]]:
     def refuse(error: OSError) -> None:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from error
 
+    formats = Image.registered_extensions()
+    suffixes = _BY_PLUGIN | {each for each in formats if formats[each] in Image.OPEN.keys() - _NO_PICTURES}
     for place, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         here = Path(place)
         around = {here.resolve(), *(each.resolve() for each in here.parents)}
         shown = (name for name in folders if not name.startswith(".") and name != "__MACOSX")
         folders[:] = [name for name in shown if (here / name).resolve() not in around]
         for name in files:
-            if Path(name).suffix.lower() in SUFFIXES and not name.startswith("."):
+            if Path(name).suffix.lower() in suffixes and not name.startswith("."):
                 yield (*here.relative_to(folder).parts, name)
 
 
@@ -89,6 +106,18 @@ def _opened(file: Path) -> Iterator[Image.Image]:
 def _mode_of(file: Path) -> str:
     with _opened(file) as image:
         return image.mode
+
+
+def _is_deep(image: Any) -> bool:
+    """Pillow opens 16-bit colour in a mode of 8 bits, so only what it tells its decoder shows the depth."""
+    return any(
+        re.search(r";16[BLN]|SGI16", f"{codec} {args}") or (codec.startswith("ppm") and _is_past_a_byte(args))
+        for codec, _, _, args in image.tile
+    )
+
+
+def _is_past_a_byte(args: Any) -> bool:
+    return isinstance(args, tuple) and args[-1] > 255
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,9 +143,8 @@ class _Images:
 
     def _read(self, file: Path) -> Tensor:
         with _opened(file) as image:
-            upright = ImageOps.exif_transpose(image)
-        if not isinstance(self.transform, Preprocessing):
-            return torch.as_tensor(self.transform(upright))
-        if upright.mode.startswith(("I", "F")):  # Pillow would clip them to 255.
-            raise UsageError(f"{file} has more than 8 bits for a pixel. Store such images as x in an .npz.")
-        return self.transform(upright)
+            is_deep, upright = _is_deep(image), ImageOps.exif_transpose(image)
+        # Pillow keeps deep grey whole, for a function to take. The steps would clip it to 255.
+        if isinstance(self.transform, Preprocessing) if upright.mode.startswith(("I", "F")) else is_deep:
+            raise UsageError(f"{file} has more than 8 bits a channel. Store such images as x in an .npz.")
+        return torch.as_tensor(self.transform(upright))

@@ -2,44 +2,44 @@
 
 from __future__ import annotations
 
-import csv
 import math
 import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from lipcheck.errors import SettingError, UsageError
 from lipcheck.options.data.dataset import Dataset
+from lipcheck.options.data.rows import Row, is_missing, is_number, rows_of
 
 SUFFIXES = (".csv", ".tsv")
-MOST_BYTES = 2**29
 
 _LABELS = ("label", "y")
 _LISTED = 8
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-
-Row = tuple[int, list[str]]
-"""Its number as a spreadsheet shows it, and its cells."""
+_FAR = 10
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 def read_table(path: Path, input_names: Sequence[str] | None) -> Dataset:
     table = _Table.of(path, input_names)
     inputs = table.columns_for(input_names)
     x, rows = table.numbers(inputs)
-    titles = ", ".join(map(table.title, inputs[:_LISTED])) + ", ..." * (len(inputs) > _LISTED)
+    if not table.has_header and _are_titles(x[0], x[1:]):
+        raise _header_or_sample(path, "has numbers in order that are unlike those below")
+    titles = ", ".join(map(table.title, inputs[:_LISTED])) + f" and {len(inputs) - _LISTED:,} more" * (
+        len(inputs) > _LISTED
+    )
     return Dataset(
         arrays={"x": x},
         name_of=lambda index: f"row {rows[index]}",
         labels=partial(table.labels, inputs),
         advice=f"The table gives the columns {titles}. Choose the model's inputs with --input-names",
+        assumptions=(f"The inputs are the table's columns {titles}.",) * table.has_header,
     )
 
 
@@ -53,13 +53,20 @@ class _Table:
     @staticmethod
     def of(path: Path, names: Sequence[str] | None) -> _Table:
         # A comma may be a decimal mark, so it separates cells only where nothing else does.
-        firsts = {mark: next(_rows(path, mark), None) for mark in "\t;,"}
+        firsts = {mark: next(rows_of(path, mark), None) for mark in "\t;,"}
         usual = "\t" if path.suffix.lower() == ".tsv" else ","
         marks = (mark for mark, row in firsts.items() if row and len(row[1]) > 1 and mark != ",")
         delimiter = next(marks, usual)
         if (first := firsts[delimiter]) is None:
             raise UsageError(f"{path} is empty. Give a table with a sample in each row.")
-        return _Table(path, delimiter, first, _is_header(path, first[1], names))
+        # numpy puts "# " before a header, and pandas calls an index that it has read back "Unnamed: 0".
+        cells = [re.sub(r"^# |^Unnamed: \d+(\.\d+)?$", "", cell) for cell in first[1]]
+        return _Table(path, delimiter, (first[0], cells), _is_header(path, cells, names))
+
+    @property
+    def filled(self) -> int:
+        """The first row's width, without what a spreadsheet leaves at its end."""
+        return max((place + 1 for place, cell in enumerate(self.first[1]) if cell), default=0)
 
     def title(self, column: int) -> str:
         name = self.first[1][column] if self.has_header else ""
@@ -68,7 +75,7 @@ class _Table:
     def columns_for(self, names: Sequence[str] | None) -> list[int]:
         cells = self.first[1]
         if not self.has_header:
-            return list(range(max(place for place, cell in enumerate(cells) if cell) + 1))
+            return list(range(self.filled))
         if names:
             return list(map(self._column, names))
         # A column without a title is an index, or what a spreadsheet leaves at the end of a row.
@@ -98,11 +105,12 @@ class _Table:
     def numbers(self, columns: Sequence[int]) -> tuple[np.ndarray, Sequence[int]]:
         """The columns, in whole numbers if all are written so, and the number of each row."""
         values, rows, marks = array("d"), array("q"), _DecimalMarks(self)
-        width = len(self.first[1])
-        for number, cells in _rows(self.path, self.delimiter):
+        least = self.filled
+        width = len(self.first[1]) if self.has_header else least
+        for number, cells in rows_of(self.path, self.delimiter):
             if self.has_header and number == self.first[0]:
                 continue
-            if len(cells) <= max(columns, default=0) or any(cells[width:]):
+            if len(cells) < least or any(cells[width:]):
                 raise UsageError(
                     f"{self.path}, row {number}: it has {len(cells)} cells, and the first row has {width}."
                     + " If its decimals have commas, separate the cells with semicolons."
@@ -127,10 +135,11 @@ class _DecimalMarks:
     def value(self, cell: str, row: int, column: int) -> float:
         text = cell.replace("\u2212", "-")
         mark = "," if "," in text else "." if "." in text else ""
-        is_number = _NUMBER.fullmatch(text) and mark != self.table.delimiter
-        value = float(text.replace(",", ".")) if is_number else math.nan
+        value = (
+            float(text.replace(",", ".")) if is_number(text) and mark != self.table.delimiter else math.nan
+        )
         if math.isfinite(value) and (not mark or mark in self.first):
-            self.may_group = self.may_group and (mark != "," or bool(_THOUSANDS.fullmatch(text)))
+            self.may_group = self.may_group and (not mark or bool(_THOUSANDS.fullmatch(text)))
             return value
         place = f"row {row}, column {self.table.title(column)}"
         if not math.isfinite(value):
@@ -143,47 +152,44 @@ class _DecimalMarks:
         return self.value(cell, row, column)
 
     def require_one_reading(self) -> None:
-        is_unclear = "," in self.first and self.may_group and self.table.delimiter == "\t"
-        if len(self.first) > 1 or is_unclear:
+        if len(self.first) > 1 or (self.first and self.may_group and self._is_out_of_place(*self.first)):
             raise UsageError(
                 f"{self.table.path} has {' and '.join(self.first.values())}, so its decimal mark is unclear. "
-                "Save it with decimal points, and without separators for thousands."
+                "Save it with commas between the cells, decimal points, and no separators for thousands."
             )
+
+    def _is_out_of_place(self, mark: str) -> bool:
+        """Semicolons go with decimal commas. Tabs go with points, unless another column shows otherwise."""
+        if self.table.delimiter != "\t":
+            return self.table.delimiter == ";" and mark == "."
+        cells = (cell for _, row in rows_of(self.table.path, "\t") for cell in row)
+        return mark == "," or any("," in cell and is_number(cell) for cell in cells)
 
 
 def _is_header(path: Path, cells: Sequence[str], names: Sequence[str] | None) -> bool:
     """A first row with words among its numbers is a sample with a bad cell, and is not to be dropped."""
     if names and {name.casefold() for name in names} <= set(map(str.casefold, cells)):
         return True
-    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell.replace("\u2212", "-"))]
+    numbers = list(filter(is_number, cells))
     if not numbers:
-        return True
-    counts = len(numbers) > 1 and numbers == list(map(str, range(len(numbers))))
-    if counts and len(numbers) == len(cells) > 2:
-        raise UsageError(
-            f"The first row of {path} counts from 0, so it may be a header or a sample. Give the columns "
-            "names, or name these with --input-names."
-        )
-    return counts and len(numbers) < len(cells)
+        return not all(map(is_missing, cells))
+    counts = numbers == list(map(str, range(len(numbers))))
+    if counts and len(numbers) == len(cells):
+        raise _header_or_sample(path, "counts from 0")
+    return counts and (len(numbers) > 1 or not cells[0])
 
 
-def _rows(path: Path, delimiter: str) -> Iterator[Row]:
-    """Without the empty ones."""
-    try:
-        if path.stat().st_size > MOST_BYTES:
-            raise UsageError(
-                f"{path} is past the limit of {MOST_BYTES >> 20} MiB for a table. Use a part of it."
-            )
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            first = file.readline()
-            # Excel's hint at the delimiter, which it does not show as a row.
-            lines = chain([] if re.fullmatch(r"sep=.\s*", first) else [first], file)
-            for number, cells in enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1):
-                if any(stripped := [cell.strip() for cell in cells]):
-                    yield number, stripped
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not in the encoding UTF-8. Save it again as CSV UTF-8.") from error
-    except csv.Error as error:
-        raise UsageError(f"{path} is not a table ({error}). Look for a quote that is not closed.") from error
+def _are_titles(first: np.ndarray, rest: np.ndarray) -> bool:
+    """Numbers that title columns, such as wavelengths or years, run one way and are unlike those below."""
+    steps = np.diff(first)
+    if not (len(steps) and len(rest) and ((steps > 0).all() or (steps < 0).all())):
+        return False
+    is_far = len(rest) > 1 and np.abs(first - rest.mean()).min() > _FAR * np.ptp(rest) > 0
+    return bool(is_far or ((first == first.round()).all() and (rest != rest.round()).mean() > 0.5))
+
+
+def _header_or_sample(path: Path, why: str) -> UsageError:
+    return UsageError(
+        f"The first row of {path} {why}, so it may be a header or a sample. Put a row of names above a "
+        "sample, or name a header's columns with --input-names."
+    )
