@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from lipcheck.measurement.models import ModelLike
 from lipcheck.observations import Profile
 from lipcheck.options.keywords import takes
 from lipcheck.options.settings import Settings
+from lipcheck.profiling.objects import described
 from lipcheck.profiling.run import observe
 from lipcheck.profiling.subjects import set_up
 from lipcheck.ranks import rank, require_alike
@@ -93,22 +95,22 @@ def profile(
     earlier = None if baseline is None or destination else SavedProfile.of(baseline)
     with set_up(module_or_path, data, settings) as setup:
         model, samples = setup.model, setup.data
-        assumptions = tuple(
-            dict.fromkeys((*model.assumptions, *setup.subject.assumptions, *samples.assumptions))
-        )
         if has_baseline or limit is not None:
-            require_eval_mode(assumptions)
+            require_eval_mode((*model.assumptions, *setup.subject.assumptions))
         digest, shapes = samples.digest(), {each.name: each.shape for each in setup.first.interface.inputs}
         recorded = {
             name: value
             for name, value in settings.to_options(model.request).items()
             if name in ProfileOptions.__annotations__
         }
+        if held := described(model.request.example_inputs):
+            recorded["example_inputs"] = held
         if earlier:
             earlier.require_comparable(len(samples), digest, shapes, recorded)
         require_alike({"samples": digest, "model that they have built": (shapes, list(setup.first.layers))})
         seen = observe(setup, settings)
-    is_shaped = len(shapes) == 1 and len(seen.direction)
+    assumptions = tuple(dict.fromkeys((*model.assumptions, *setup.subject.assumptions, *samples.assumptions)))
+    is_shaped = [len(seen.direction)] == list(map(math.prod, shapes.values()))
     result = Profile(
         slopes=seen.slopes,
         distribution=distribution_of(seen.slopes),

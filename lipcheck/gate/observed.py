@@ -112,6 +112,11 @@ class SavedProfile(BaseModel):
         others = list(
             differences(self.options, list(self.input_shapes.values()), options, list(shapes.values()))
         )
+        before, now = (each.get("example_inputs") for each in (self.options, options))
+        if before != now:
+            others.append(
+                f"other values in example_inputs ({before or 'none'!s:.200}, now {now or 'none'!s:.200})"
+            )
         if (len(self.slopes), self.data_sha256) != (count, digest):
             what = "other samples, in another order or preprocessed otherwise"
             others.append(

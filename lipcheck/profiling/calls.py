@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from lipcheck.errors import ModelError, UsageError
-from lipcheck.formats.free_inputs import free_notice
 from lipcheck.formats.model import Request
 from lipcheck.formats.pytorch.inputs import Input, exported_shapes, working_tensor
 from lipcheck.formats.pytorch.invocation import Invocation, from_examples, from_shapes
@@ -20,7 +20,9 @@ from lipcheck.formats.pytorch.state import preserved, switch_to_eval
 from lipcheck.graph import Shape
 from lipcheck.options.data.dataset import Dataset
 from lipcheck.profiling.feeding import Feed, feed_for
-from lipcheck.profiling.modules import Harness, Lookup, ModuleSubject
+from lipcheck.profiling.harness import Harness
+from lipcheck.profiling.modules import ModuleSubject, with_copies_if_edited
+from lipcheck.profiling.tokens import UsedAsNumbers
 from lipcheck.profiling.trace import Stacks, Trace, as_rows
 from lipcheck.report import IN_TRAINING
 
@@ -28,6 +30,7 @@ NOTHING_VARIES = (
     "No output of the model depends on a real input or an embedding through autograd, so there is no slope. "
     "If it ends in a choice, such as an argmax, stop before that with --until."
 )
+_ROWS = 1024
 
 
 def module_subject(
@@ -64,16 +67,19 @@ def _first_that_runs(
     for call in _calls(target, data, request):
         feed = feed_for(data, {each.name: each.shape for each in call.inputs if each.role != "held"})
         sample = feed(0, 1)
+        make = partial(ModuleSubject, harness, part=part, until=until, masks=_masks(call, data))
         for typed in _typings(call, sample, working_tensor(harness.root), request.example_inputs is not None):
-            subject = ModuleSubject(harness, typed, part, until)
             try:
-                return subject, feed, _tried(subject, sample)
+                subject, trace = _settled(make, typed, sample, _declared(call, data))
+                return subject, feed, trace
             except ModelError as fault:
                 faults.append(fault)
     # A reading that ran says more than one that did not.
     if ran := [each for each in faults if each.__cause__ is None]:
         raise ran[0]
-    raise ModelError(f"{faults[0]} {data.advice}, or give --input-shape.") from faults[0]
+    # A reading in the wrong dtype hides the true fault.
+    first = min(faults, key=lambda each: "type" in str(each))
+    raise ModelError(f"{first} {data.advice}, or give --input-shape.") from first
 
 
 def _calls(module: nn.Module, data: Dataset, request: Request) -> Iterator[Invocation]:
@@ -117,14 +123,55 @@ def _typings(call: Invocation, sample: Stacks, like: Tensor, is_typed: bool) -> 
         yield replace(call, inputs=inputs)
 
 
+def _masks(call: Invocation, data: Dataset) -> set[str]:
+    """Arrays of their own, of the integers 0 and 1 in every sample, beside another input."""
+
+    def is_binary(key: str) -> bool:
+        pieces = (data.read(key, start, start + _ROWS) for start in range(0, len(data), _ROWS))
+        return all(((rows == 0) | (rows == 1)).all() for rows in pieces)
+
+    free = [each for each in call.inputs if each.role != "held"]
+    return set(filter(is_binary, _declared(call, data))) if len(free) > 1 else set()
+
+
+def _declared(call: Invocation, data: Dataset) -> set[str]:
+    """The inputs that have an array of integers to themselves."""
+    names = {each.name for each in call.inputs if each.role != "held"}
+    own = names if names <= data.arrays.keys() else set()
+    return {name for name in own if not data.read(name, 0, 1).is_floating_point()}
+
+
+def _settled(
+    make: Callable[[Invocation], ModuleSubject], call: Invocation, sample: Stacks, declared: set[str]
+) -> tuple[ModuleSubject, Trace]:
+    """Whole numbers that the model computes with are real inputs, whether a table spells 30 or 30.0."""
+    subject = make(call)
+
+    def with_real(names: Collection[str]) -> tuple[ModuleSubject, Trace]:
+        like = working_tensor(subject.harness.root)
+        inputs = [replace(x, given=x.tensor.to(like)) if x.name in names else x for x in call.inputs]
+        return _settled(make, replace(call, inputs=tuple(inputs)), sample, declared)
+
+    whole = {each.name for each in subject.free if each.is_whole}
+    try:
+        trace = _tried(subject, sample)
+    except UsedAsNumbers as error:
+        with suppress(ModelError):
+            if names := whole.intersection(error.names):
+                return with_real(names)
+        raise
+    with suppress(ModelError):
+        if names := (subject.numbers & whole) - declared:
+            return with_real(names)
+    return subject, trace
+
+
 def _tried(subject: ModuleSubject, sample: Stacks) -> Trace:
     state = torch.get_rng_state()
     trace = _run_somehow(subject, sample)
-    free = [each for each in subject.call.inputs if each.role != "held"]
     subject.is_random = not state.equal(torch.get_rng_state())
-    tokens = _find_embeddings(subject, sample, free) if subject.lookups else set()
     again = Trace.of(subject, sample)
-    trace = Trace.of(subject, sample) if tokens or subject.is_random else trace
+    trace = Trace.of(subject, sample) if subject.is_random else trace
     if not again.is_connected:
         raise ModelError(NOTHING_VARIES)
     if not _is_same(trace, again):
@@ -132,29 +179,31 @@ def _tried(subject: ModuleSubject, sample: Stacks) -> Trace:
             "The model gives other outputs when it is called again, so it keeps a state, and has no one "
             "slope at a sample. Pass the state as an input, or choose a part with --module or --until."
         )
+    if subject.tape.differentiates and not (subject.reattaches and _is_as_written(subject, again)):
+        raise ModelError(
+            "The model takes a gradient in a way that cannot itself be differentiated. Take it with "
+            "torch.autograd.grad, or choose a part without it with --module or --until."
+        )
     if subject.is_random:
         subject.assumptions.append("The model draws random numbers. Every sample gets the same ones.")
-    if tokens and not subject.part:
-        names = dict.fromkeys(subject.lookups[turn][0] for turn in subject.embeddings)
-        subject.assumptions += [
-            f"Tokens are integers, so the slopes are from the embeddings that '{name}' gives."
-            for name in names
-        ]
-        subject.notices += [free_notice(each.name) for each in free if not each.is_whole]
-    subject.assumptions += [
-        f"The input '{each.name}' has whole numbers, and is held at each sample's own."
-        for each in free
-        if each.is_whole and each.name not in tokens
-    ]
     return again
+
+
+def _is_as_written(subject: ModuleSubject, trace: Trace) -> bool:
+    """A path that is reattached may change the gradient that the model takes, and with it the outputs."""
+    subject.reattaches = False
+    try:
+        return _is_same(trace, trace.beside())
+    finally:
+        subject.reattaches = True
 
 
 def _run_somehow(subject: ModuleSubject, sample: Stacks) -> Trace:
     """Code that was not written for autograd may not run with its paths reattached."""
     try:
-        return Trace.of(subject, sample)
-    except ModelError:
-        if not subject.mode.detaches:
+        return with_copies_if_edited(subject, partial(Trace.of, subject, sample))
+    except ModelError as error:
+        if not subject.tape.detaches or isinstance(error, UsedAsNumbers):
             raise
     subject.reattaches = False
     return Trace.of(subject, sample)
@@ -177,34 +226,3 @@ def _differs_in(
             module.training = training
         return not _is_same(trace, Trace.of(subject, sample))
     return True
-
-
-def _find_embeddings(subject: ModuleSubject, sample: Stacks, free: list[Input]) -> set[str]:
-    """Tells the subject which lookups follow the inputs of whole numbers, and gives the inputs that some do.
-
-    Other tokens are tried for each input in turn: zeros, and random ones no larger than the sample's.
-    """
-    runs, tokens = [subject.lookups], set()
-    generator = torch.Generator().manual_seed(0)
-    for each in (each for each in free if each.is_whole):
-        given = sample[each.name]
-        drawn = torch.randint(max(2, int(given.max()) + 1), given.shape, generator=generator).to(given)
-        for other in (0 * given, drawn, torch.ones_like(given)):
-            with suppress(ModelError):
-                if not other.equal(given):
-                    Trace.of(subject, {**sample, each.name: other})
-                    runs += [subject.lookups] * (len(subject.lookups) == len(runs[0]))
-                    tokens |= {each.name} if not all(map(_is_alike, runs[0], subject.lookups)) else set()
-    moving = [
-        turn for turn, first in enumerate(runs[0]) if not all(_is_alike(first, run[turn]) for run in runs)
-    ]
-    subject.embeddings = {
-        turn: next(other for other in moving if all(_is_alike(run[turn], run[other]) for run in runs))
-        for turn in moving
-    }
-    return tokens
-
-
-def _is_alike(first: Lookup, second: Lookup) -> bool:
-    same_table = first[2] is second[2] or (first[2].shape == second[2].shape and first[2].equal(second[2]))
-    return same_table and first[1].flatten().equal(second[1].flatten())

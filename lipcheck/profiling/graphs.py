@@ -78,7 +78,9 @@ def graph_subject(model: Model, data: Dataset, settings: Settings) -> tuple[Grap
     upstream = GraphSubject(before, start, {value.name for value in before.inputs}, settings.device)
     subject = GraphSubject(
         graph,
-        lambda samples: dict(zip(model.fed.values(), upstream.run(samples, Trace()).values(), strict=True)),
+        lambda samples: dict(
+            zip(model.fed.values(), Trace.of(upstream, samples).outputs.values(), strict=True)
+        ),
         set(),
         settings.device,
     )

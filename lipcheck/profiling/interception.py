@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C import _functorch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
-from lipcheck.formats.pytorch.scopes import Scopes
-from lipcheck.profiling.onednn import Kernels
+from lipcheck.profiling.harness import Harness
+from lipcheck.profiling.reattachment import Reattachment, touches_tape, varies
+from lipcheck.profiling.tokens import Lookups
 from lipcheck.profiling.trace import LinearMap, Map, Trace
 
 _CONVOLUTIONS = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)} | {"convolution"}
 _PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "mm"}
-_LEAVE_TORCH = {"numpy", "__array__", "__deepcopy__"}
+_LEAVE_TORCH = {"numpy", "__array__", "__deepcopy__", "item", "tolist", "__float__", "__int__", "__complex__"}
+_FROM_NUMBERS = {"tensor", "as_tensor", "new_tensor"}
+_NARROWING = {"half": torch.float16, "bfloat16": torch.bfloat16}
 _GEOMETRY = ("bias", "stride", "padding", "dilation", "groups")
 
 # Attention is one call to a mode, unless it takes itself to be alone.
@@ -46,34 +50,20 @@ class _OnStack(torch.autograd.Function):
         return fn(x.movedim(axes[1], 0)), 0
 
 
-def varies(value: object) -> bool:
-    """Whether it depends on the input through autograd. The stored tensors need no gradient."""
-    while isinstance(value, Tensor) and _functorch.is_functorch_wrapped_tensor(value):
-        value = _functorch.get_unwrapped(value)
-    return isinstance(value, Tensor) and value.requires_grad
-
-
 def _is_constant(value: object) -> bool:
     return not (isinstance(value, Tensor) and (value.requires_grad or _functorch.maybe_get_level(value) > 0))
 
 
 class Interception(TorchFunctionMode):
     def __init__(
-        self,
-        trace: Trace,
-        scopes: Scopes,
-        kernels: Kernels,
-        key_of: Callable[[Tensor], str | None],
-        on_lookup: Callable[[str, Tensor, Tensor, Tensor], Tensor],
-        *,
-        level: int | None,
-        reattaches: bool,
+        self, trace: Trace, harness: Harness, lookups: Lookups, tape: Reattachment, level: int | None
     ) -> None:
-        """`level` is that of the vmap over the samples. To reattach is to ignore `detach` and `no_grad`."""
+        """`level` is that of the vmap over the samples."""
         super().__init__()
-        self.trace, self.scopes, self.key_of, self.on_lookup = trace, scopes, key_of, on_lookup
-        self.kernels, self.level, self.reattaches = kernels, level, reattaches
-        self.solvers, self.detaches = 0, False
+        self.trace, self.harness, self.lookups, self.tape, self.level = trace, harness, lookups, tape, level
+        self.solvers = 0
+        self.carried: dict[int, frozenset[str]] = {}
+        """For each turn of `trace.left`, the inputs whose whole numbers it has."""
 
     def on_stack(self, fn: Map, x: Tensor) -> Tensor:
         if _functorch.maybe_current_level() != self.level:
@@ -84,12 +74,23 @@ class Interception(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").partition(".")[0]
-        if self.solvers:
-            return func(*args, **kwargs)
-        if name in ("detach", "detach_", "_set_grad_enabled", "grad") or func == Tensor.data.__get__:  # type: ignore[attr-defined]
-            return self._reattached(func, name, args, kwargs)
-        if name in _LEAVE_TORCH and varies(args[0]):
-            args = (args[0].detach(), *args[1:])
+        with self.lookups.origins.only_if_concerned((*args, *kwargs.values())):
+            return func(*args, **kwargs) if self.solvers else self._call(func, name, args, kwargs)
+
+    def _call(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if touches_tape(func, name, args):
+            return self.tape.call(func, name, args, kwargs)
+        if self.harness.widened:
+            func, args, kwargs = _widened(self.harness.widened, func, name, args, kwargs)
+        if name in _LEAVE_TORCH:
+            args = (self._leaving(args[0]), *args[1:])
+        elif name in _FROM_NUMBERS and args:
+            args = [
+                *args[:-1],
+                args[-1]
+                if func is torch.as_tensor and isinstance(args[-1], Tensor)
+                else tree_map_only(Tensor, self._leaving, args[-1]),
+            ]
         if not torch.is_grad_enabled() or _functorch.maybe_current_level() != self.level:
             return func(*args, **kwargs)
         if func is F.multi_head_attention_forward:
@@ -99,23 +100,47 @@ class Interception(TorchFunctionMode):
             return _batch_norm(*args, **kwargs)
         if name == "embedding":
             indices, table = args[:2] if func is F.embedding else args[1::-1]
-            return self.on_lookup(self._name(name, table), indices, table, func(*args, **kwargs))
+            return self._looked_up(indices, table, func(*args, **kwargs))
+        if func is F.embedding_bag and self.lookups.origins.of(args[0]) and not varies(args[1]):
+            return self._bag(*args, **kwargs)
+        if name in ("__getitem__", "index_select") and self._takes_rows(*args):
+            return self._looked_up(args[-1], args[0], func(*args, **kwargs))
         if name in ("linear", "addmm", *_CONVOLUTIONS, *_PRODUCTS):
             return self._layer(func, name, list(args), dict(kwargs))
         return func(*args, **kwargs)
 
-    def _reattached(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        is_cut = torch.is_grad_enabled() and (name in ("_set_grad_enabled", "grad") or varies(args[0]))
-        self.detaches |= is_cut
-        if not (is_cut and self.reattaches):
-            return func(*args, **kwargs)
-        if func is torch.autograd.grad:
-            return func(*args, **{**kwargs, "create_graph": True, "retain_graph": True})
-        return None if name == "_set_grad_enabled" else args[0].view_as(args[0])
+    def _leaving(self, tensor: Tensor) -> Tensor:
+        """Inside a custom function, what leaves is for its own gradient to answer for."""
+        carried = self.lookups.origins.values_in(tensor)
+        if not (carried or (varies(tensor) and torch.is_grad_enabled())):
+            return tensor.detach() if varies(tensor) else tensor
+        if self.level is not None:
+            raise RuntimeError("a value leaves torch, which is tested a sample at a time")
+        self.carried[len(self.trace.left)] = carried
+        return self.trace.leave(tensor)
+
+    def _looked_up(self, indices: Tensor, table: Tensor, rows: Tensor) -> Tensor:
+        return self.lookups.varied(self._name("embedding", table), indices, table, rows)
+
+    def _takes_rows(self, table: Any, *index: Any) -> bool:
+        """As `weight[tokens]` and `weight.index_select(0, tokens)` do."""
+        if not (isinstance(table, nn.Parameter) and index and isinstance(index[-1], Tensor)):
+            return False
+        return index[:-1] in ((), (0,)) and bool(self.lookups.origins.values_in(index[-1]))
+
+    def _bag(self, indices: Tensor, table: Tensor, *, padding_idx: int | None, **options: Any) -> Tensor:
+        """A lookup, and then bags of its rows. A row of zeros in front is the padding."""
+        rows = F.embedding(indices, table, None, options["max_norm"], options["norm_type"])
+        rows = F.pad(self._looked_up(indices, table, rows).flatten(0, -2), (0, 0, 1, 0))
+        places = 1 + torch.arange(indices.numel(), device=indices.device).view(indices.shape)
+        if padding_idx is not None:
+            places, options["padding_idx"] = places * (indices != padding_idx % len(table)), 0
+        options.update(max_norm=None, sparse=False, scale_grad_by_freq=False)
+        return F.embedding_bag(places, rows, **options)
 
     def _name(self, operator: str, weight: Tensor) -> str:
-        key = self.key_of(weight) if _is_constant(weight) else None
-        return self.scopes.place(operator.strip("_").removeprefix("r"), [key] if key else []).name
+        key = self.harness.key_of(weight) if _is_constant(weight) else None
+        return self.harness.scopes.place(operator.strip("_").removeprefix("r"), [key] if key else []).name
 
     def _layer(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
         """A product of one tensor that varies with a constant matrix or kernel."""
@@ -126,18 +151,35 @@ class Interception(TorchFunctionMode):
         (place,) = moving
         if place not in factors or not varies(x := args[place]) or x.is_complex():
             return func(*args, **kwargs)
-        if (weight := args[sum(factors) - place]).dim() < 2:
+        if (
+            (weight := args[sum(factors) - place]).dim() < 2
+            or weight.layout != torch.strided
+            or x.layout != torch.strided
+        ):
             return func(*args, **kwargs)
         others = [None if at == place else each for at, each in enumerate(args)]
         affine = torch.vmap(partial(_called, func, others, kwargs, place))
         linear = LinearMap(torch.vmap(partial(_called, func, *_without_bias(name, others, kwargs), place)))
         geometry = dict(zip(_GEOMETRY, args[2:], strict=False)) | kwargs
         bias = geometry.pop("bias", None)
-        if place == 0 and (quicker := self.kernels.map_for(name, x, weight, geometry)):
+        if place == 0 and (quicker := self.harness.kernels.map_for(name, x, weight, geometry)):
             affine, linear = partial(_shifted, quicker.apply, bias, weight.dim() - 2), quicker
         return self.on_stack(
             partial(self.trace.through, self._name(name, weight), affine=affine, linear=linear), x
         )
+
+
+def _widened(
+    dtypes: Collection[torch.dtype], func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Any, Sequence[Any], Mapping[str, Any]]:
+    """The weights have become float32, and so must what is cast to meet them. A view keeps its bits."""
+    if _NARROWING.get(name) in dtypes:
+        return Tensor.float, args, kwargs
+    if name == "view":
+        return func, args, kwargs
+    return func, *tree_map_only(
+        torch.dtype, lambda each: torch.float32 if each in dtypes else each, (args, kwargs)
+    )
 
 
 def _called(func: Any, args: list[Any], kwargs: dict[str, Any], place: int, x: Tensor) -> Tensor:
@@ -153,7 +195,7 @@ def _without_bias(name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[l
 
 def _shifted(linear: Map, bias: Tensor | None, trailing_axes: int, stack: Tensor) -> Tensor:
     y = linear(stack).contiguous()
-    return y if bias is None else y.add_(bias.view(-1, *[1] * trailing_axes))
+    return y if bias is None else y.add_(bias[..., *[None] * trailing_axes])
 
 
 def _batch_norm(

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from lipcheck.profiling.trace import Stacks, Subject, Trace, as_rows, as_stacks
+from lipcheck.profiling.trace import Trace, as_rows, as_stacks
 from lipcheck.search.norms.lanczos import noise
 
 _ADJOINT_TOLERANCE = 1e-3
+_ABOVE_ROUNDING = 100
 
 Stretches = dict[str, tuple[Tensor, Tensor]]
 """For each layer, the length of a direction before and after it."""
@@ -105,9 +106,8 @@ class DifferencedJacobian(Jacobian):
 
     is_exact = False
 
-    def __init__(self, trace: Trace, units: Units, seed: int, subject: Subject, samples: Stacks) -> None:
+    def __init__(self, trace: Trace, units: Units, seed: int) -> None:
         super().__init__(trace, units, seed)
-        self._subject, self._samples = subject, samples
         share = 10 * max(torch.finfo(each.dtype).eps for each in trace.inputs.values()) ** 0.6
         self._reach = share * typical_sizes(as_rows(trace.inputs)).norm(dim=1, keepdim=True)
 
@@ -116,10 +116,7 @@ class DifferencedJacobian(Jacobian):
 
     def _push(self, dx: Tensor, *, watched: bool = False) -> Tensor:
         steps = (self._reach / dx.norm(dim=1, keepdim=True)).nan_to_num(1.0, 1.0)
-        moves = (
-            as_stacks((sign * steps * dx).nan_to_num(0.0, 0.0, 0.0), self.trace.inputs) for sign in (1, -1)
-        )
-        ahead, behind = (Trace.of(self._subject, self._samples, move) for move in moves)
+        ahead, behind = (self.trace.beside((sign * steps * dx).nan_to_num(0.0, 0.0, 0.0)) for sign in (1, -1))
         for name in ahead.layers.keys() & behind.layers.keys() & self.trace.layers.keys() if watched else ():
             change = (ahead.layers[name].point - behind.layers[name].point).detach()
             self.trace.layers[name].tangent(
@@ -146,6 +143,11 @@ def gradients(
     return torch.autograd.grad(
         ends, inputs, weights, retain_graph=True, create_graph=taped, materialize_grads=True
     )
+
+
+def rounding_of(trace: Trace) -> float:
+    """The share of an output that a change must pass to be more than rounding."""
+    return _ABOVE_ROUNDING * max(torch.finfo(each.dtype).eps for each in trace.outputs.values())
 
 
 def typical_sizes(x: Tensor) -> Tensor:

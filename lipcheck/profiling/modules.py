@@ -2,110 +2,58 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._C import _functorch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_map_only
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lipcheck.errors import LipcheckError, ModelError, UsageError
-from lipcheck.formats.pytorch.constants import storage_of
+from lipcheck.formats.free_inputs import free_notice
 from lipcheck.formats.pytorch.containers import contents_of
-from lipcheck.formats.pytorch.implicit import LAYERS
 from lipcheck.formats.pytorch.inputs import argument_names
 from lipcheck.formats.pytorch.invocation import Invocation
-from lipcheck.formats.pytorch.scopes import Scopes
-from lipcheck.formats.pytorch.state import preserved
-from lipcheck.profiling.interception import Interception, varies
-from lipcheck.profiling.onednn import Kernels
-from lipcheck.profiling.trace import Stacks, Trace
+from lipcheck.profiling.harness import Harness
+from lipcheck.profiling.interception import Interception
+from lipcheck.profiling.objects import attributes_in, plain_numbers
+from lipcheck.profiling.origins import Origins
+from lipcheck.profiling.reattachment import Reattachment, varies
+from lipcheck.profiling.tokens import Lookups, UsedAsNumbers
+from lipcheck.profiling.trace import Stacks, Subject, Trace
 
-Lookup = tuple[str, Tensor, Tensor]
-"""A layer's name, its indices and its table."""
+_T = TypeVar("_T")
+_HELD = "The input '{}' has whole numbers, and is held at each sample's own."
+_EMBEDDED = "Tokens are integers, so the slopes are from the embeddings that '{}' gives."
 
 
 class UnknownEnd(UsageError):
     """`--until` names neither a submodule that is called nor an output."""
 
 
-class Harness:
-    """A module that is set up to be differentiated, with the hooks through which a subject follows it."""
-
-    def __init__(self, root: nn.Module) -> None:
-        self.root, self.active, self.kernels = root, list[ModuleSubject](), Kernels()
-        stored = reversed([*root.named_parameters(), *root.named_buffers()])
-        self._keys = {_address(tensor): key for key, tensor in stored}
-        self.scopes = Scopes(lambda: bool(self.active), lambda _: 0, self._leave)
-        self.scopes.follow(root.named_modules(), self._label)
-        for layer in (each for each in root.modules() if isinstance(each, LAYERS)):
-            layer.register_forward_pre_hook(partial(self._count_solvers, 1))
-            layer.register_forward_hook(partial(self._count_solvers, -1), always_call=True)
-
-    def key_of(self, weight: Tensor) -> str | None:
-        return self._keys.get(_address(weight))
-
-    def _label(self, tensor: Tensor, key: str) -> None:
-        self._keys[_address(tensor)] = key
-
-    def _leave(self, path: str, _: int, returned: Any) -> None:
-        self.active[-1].note_end(path, returned)
-
-    def _count_solvers(self, step: int, *_: Any) -> None:
-        """An implicit layer has its own gradient, and its solver's steps are no layers."""
-        if self.active:
-            self.active[-1].mode.solvers += step
-
-
-def _address(tensor: Tensor) -> int:
-    return 0 if (storage := storage_of(tensor)) is None else storage.data_ptr()
-
-
-@contextmanager
-def harnessed(root: nn.Module, device: str) -> Iterator[Harness]:
-    """With copies of its tensors, in float32 at least and without gradients. Nothing stays changed."""
-    with ExitStack() as stack:
-        stack.enter_context(preserved(root))
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # The fused kernels have no second backward pass.
-        stack.enter_context(torch.jit.optimized_execution(False))
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if device != "cpu":
-            has_cells = any(isinstance(each, nn.RNNBase) for each in root.modules())
-            stack.enter_context(torch.backends.cudnn.flags(enabled=not has_cells, allow_tf32=False))
-        for tensor in (*root.parameters(), *root.buffers()):
-            if tensor.requires_grad and tensor.is_leaf:
-                stack.callback(tensor.requires_grad_)
-                tensor.requires_grad_(False)
-            dtype = torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else None
-            tensor.data = tensor.data.to(device, dtype, copy=True)
-        yield Harness(root)
-
-
 class ModuleSubject:
     """From the call's real inputs and the embeddings of its tokens, or from the arguments of `part`."""
 
-    def __init__(self, harness: Harness, call: Invocation, part: str | None, until: str | None) -> None:
-        self.harness, self.call, self.part = harness, call, part
+    def __init__(
+        self, harness: Harness, call: Invocation, part: str | None, until: str | None, masks: Collection[str]
+    ) -> None:
+        self.harness, self.call, self.part, self.masks = harness, call, part, masks
         self.until, self.end = until, (until or part or "").partition("#")[0]
-        self.assumptions, self.notices = list(call.assumptions), list[str]()
-        self.reattaches, self.is_random = True, False
-        self.embeddings: Mapping[int, int] = {}
-        """For each lookup that depends on tokens, by its turn, the first that gives the same rows."""
-        self.lookups: list[Lookup] = []
+        self.free = [each for each in call.inputs if each.role != "held"]
+        self.assumptions = [
+            *call.assumptions,
+            *(_HELD.format(each.name) for each in self.free if each.is_whole),
+        ]
+        self.notices: list[str] = []
+        self.reattaches, self.is_random, self.saves_copies = True, False, False
 
     def run(self, samples: Stacks, trace: Trace) -> Stacks:
-        stacks = [
-            self._stack(each.name, each.tensor, samples) for each in self.call.inputs if each.role != "held"
-        ]
-        names = [each.name for each in self.call.inputs if each.role != "held"]
+        names = [each.name for each in self.free]
+        stacks = [self._stack(each.name, each.tensor, samples) for each in self.free]
         for place, (name, stack) in enumerate(zip(names, stacks, strict=True)):
             if stack.is_floating_point():
                 stacks[place] = stack.requires_grad_().clone() if self.part else trace.vary(name, stack)
@@ -137,60 +85,102 @@ class ModuleSubject:
         args, kwargs = self.call.arguments(
             [each.tensor.clone() if each.role == "held" else next(free) for each in self.call.inputs]
         )
-        self.mode = Interception(
-            trace,
-            self.harness.scopes,
-            self.harness.kernels,
-            self.harness.key_of,
-            self._look_up,
-            level=_functorch.maybe_current_level(),
-            reattaches=self.reattaches,
-        )
-        self.lookups, self._embedded, self._ends = [], dict[int, Tensor](), list[dict[str, Tensor]]()
+        origins, self.tape = Origins(trace.cast), Reattachment(is_on=self.reattaches)
+        lookups = Lookups(origins, self._embedded)
+        self.mode = Interception(trace, self.harness, lookups, self.tape, _functorch.maybe_current_level())
+        self._ends, self._is_measuring = list[dict[str, Tensor]](), not self.part
+        self.numbers = set[str]()
+        """The inputs of whole numbers that the measured function computes with."""
         with ExitStack() as stack:
             if self.part:
                 part = self.harness.root.get_submodule(self.part)
                 stack.enter_context(part.register_forward_pre_hook(self._cut, prepend=True, with_kwargs=True))
             if self.is_random:
                 torch.manual_seed(0)
+            if self.saves_copies:
+                stack.enter_context(saved_tensors_hooks(_copy, lambda saved: saved))
+            for each, tensor in zip(self.free, tensors, strict=True):
+                if each.is_whole or self.harness.has_tables:
+                    origins.start_at(each.name, tensor, is_mask=each.name in self.masks)
+            if self.harness.has_tables or any(each.is_whole for each in self.free):
+                stack.enter_context(origins)
             self.harness.active.append(self)
             stack.callback(self.harness.active.pop)
+            stack.callback(self.tape.release, trace.inputs.values())
             with self.mode, torch.enable_grad():
                 returned = self.call.target(*args, **kwargs)
-        return self._outputs(returned)
+        outputs = self._outputs(returned)
+        self._note_tokens(lookups, trace)
+        return outputs
 
-    def _look_up(self, name: str, indices: Tensor, table: Tensor, rows: Tensor) -> Tensor:
-        turn = len(self.lookups)
-        self.lookups.append((name, indices, table))
-        if (first := self.embeddings.get(turn)) is None:
-            return rows
-        if first == turn:
-            vary = torch.Tensor.requires_grad_ if self.part else partial(self.mode.trace.vary, name)
-            self._embedded[turn] = self.mode.on_stack(lambda stack: vary(stack.detach()), rows)
-        return self._embedded[first].reshape(rows.shape).clone()
+    def _embedded(self, name: str, rows: Tensor) -> Tensor:
+        """Ahead of a part, the rows only show what depends on the tokens."""
+        vary = partial(self.mode.trace.embed, name) if self._is_measuring else torch.Tensor.requires_grad_
+        return self.mode.on_stack(lambda stack: vary(stack.detach()), rows)
+
+    def _note_tokens(self, lookups: Lookups, trace: Trace) -> None:
+        """At every sample, as a branch may look up what the others do not."""
+        if both := self.numbers & lookups.tokens:
+            raise UsedAsNumbers(both)
+        trace.left_tokens = [turn for turn, names in self.mode.carried.items() if names & lookups.tokens]
+        if not self.part:
+            trace.optional |= lookups.tokens  # Real numbers may be there only to be cast.
+        stale = set(map(_HELD.format, lookups.inputs))
+        said = [*self.assumptions, *(_EMBEDDED.format(name.partition("#")[0]) for name in trace.embeddings)]
+        self.assumptions = [each for each in dict.fromkeys(said) if each not in stale]
+        if trace.embeddings and not self.part:
+            others = (each for each in self.free if not (each.is_whole or each.name in lookups.inputs))
+            self.notices = [free_notice(each.name) for each in others]
 
     def _cut(self, part: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Each call of the part starts anew, at what the model gives it."""
-        fresh: dict[int, Tensor] = {}
+        trace, lookups, fresh = self.mode.trace, self.mode.lookups, dict[int, tuple[Tensor, Tensor]]()
+        self._is_measuring = True
+        lookups.start_anew()
+        lookups.origins.numbers.clear()
+
+        def is_input(x: object) -> bool:
+            return varies(x) or (
+                isinstance(x, Tensor) and x.is_floating_point() and bool(lookups.origins.values_in(x))
+            )
 
         def cut(name: str, tensor: Tensor) -> Tensor:
-            if varies(tensor) and id(tensor) not in fresh:
-                with torch._C.DisableTorchFunction():
-                    fresh[id(tensor)] = self.mode.on_stack(partial(self.mode.trace.vary, name), tensor)
-            return fresh.get(id(tensor), tensor)
+            if is_input(tensor) and id(tensor) not in fresh:
+                lookups.origins.forget(value := tensor.detach().clone())
+                own = self.mode.on_stack(partial(trace.vary, name), value)
+                fresh[id(tensor)] = fresh[id(own)] = tensor, own
+            return fresh[id(tensor)][1] if id(tensor) in fresh else tensor
 
-        named = zip(argument_names(part, len(args)), args, strict=False)
-        return (
-            tuple(tree_map_only(Tensor, partial(cut, name), each) for name, each in named),
-            {name: tree_map_only(Tensor, partial(cut, name), each) for name, each in kwargs.items()},
-        )
+        with torch._C.DisableTorchFunction():
+            named = dict(zip(argument_names(part, len(args)), args, strict=False), **kwargs)
+            given = {name: tree_map_only(Tensor, partial(cut, name), each) for name, each in named.items()}
+            plain = set(trace.inputs)
+            # In the object itself, as the part may edit it for the rest of the model.
+            for name, each in given.items():
+                for owner, key, value in attributes_in(each):
+                    if any(map(is_input, tree_leaves(value))):
+                        object.__setattr__(
+                            owner, key, tree_map_only(Tensor, partial(cut, f"{name}.{key}"), value)
+                        )
+        trace.optional |= trace.inputs.keys() - plain  # A cache holds the keys of other layers too.
+        return tuple(given.values())[: len(args)], {name: given[name] for name in kwargs}
 
     def note_end(self, path: str, returned: Any) -> None:
         if path == self.end:
-            self._ends.append({name: tensor.clone() for name, tensor in _real_tensors(returned).items()})
+            self._ends.append({name: tensor.clone() for name, tensor in self._ended(returned).items()})
+        if path == self.part:
+            self._is_measuring = False
+
+    def _ended(self, returned: Any) -> dict[str, Tensor]:
+        trace, origins = self.mode.trace, self.mode.lookups.origins
+        outputs = _real_tensors(returned)
+        self.numbers.update(origins.numbers, *map(origins.values_in, outputs.values()))
+        if trace.left and self.until in (None, self.end):
+            trace.plain += plain_numbers(returned)
+        return outputs
 
     def _outputs(self, returned: Any) -> dict[str, Tensor]:
-        ends, self._ends, self._embedded = self._ends, [], {}
+        ends, self._ends = self._ends, []
         calls = {f"{self.end}#{turn}": each for turn, each in enumerate(ends, 1)}
         if self.until in calls:
             return calls[self.until]
@@ -198,13 +188,31 @@ class ModuleSubject:
             return {f"{call}.{name}": tensor for call, each in calls.items() for name, tensor in each.items()}
         if self.part and self.until is None:
             raise UsageError(f"The model does not call '{self.part}'. Choose a module that it calls.")
-        outputs = _real_tensors(returned)
         chosen = {
-            key: y for key, y in outputs.items() if self.until in (None, key, key.removeprefix("output."))
+            key: y
+            for key, y in _real_tensors(returned).items()
+            if self.until in (None, key, key.removeprefix("output."))
         }
         if self.until and not chosen:
             raise UnknownEnd(f"The model calls no submodule '{self.until}', and has no such output.")
+        self._ended(chosen if self.until else returned)
         return chosen
+
+
+def with_copies_if_edited(subject: Subject, work: Callable[[], _T]) -> _T:
+    """Code for inference may overwrite what the backward pass needs. Copies are slow, so come second."""
+    try:
+        return work()
+    except (RuntimeError, ModelError) as error:
+        if not (isinstance(subject, ModuleSubject) and "modified by an inplace operation" in str(error)):
+            raise
+        subject.saves_copies = True
+    return work()
+
+
+def _copy(saved: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunction():
+        return saved.detach().clone()
 
 
 def _real_tensors(returned: Any) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -16,7 +16,9 @@ from lipcheck.errors import LipcheckError, ModelError
 from lipcheck.measurement.problem import input_scales, names_of, output_units, require_like_sizes
 from lipcheck.observations import Stretch
 from lipcheck.options.settings import Settings
+from lipcheck.profiling.escapes import require_no_escape
 from lipcheck.profiling.jacobian import DifferencedJacobian, Jacobian, NoTangent, Units
+from lipcheck.profiling.modules import with_copies_if_edited
 from lipcheck.profiling.steepest import steepest
 from lipcheck.profiling.subjects import Setup
 from lipcheck.profiling.trace import Stacks, Trace
@@ -80,12 +82,21 @@ class _Run:
 
     def _units_for(self, trace: Trace) -> Units:
         interface, settings = trace.interface, self.settings
-        names_of(interface, settings)
+        columns = tuple(each for each in interface.inputs if each.name not in trace.embeddings)
+        extra = sum(each.size for each in interface.inputs[len(columns) :])
+        if (
+            trace.casts and columns
+        ):  # Names and scales are for the columns, which come ahead of what they look up.
+            interface = replace(interface, inputs=columns)
+        if not trace.embeddings:  # Beside tokens, names only pick a table's columns.
+            names_of(interface, settings)
         if settings.minus_identity:
-            require_like_sizes(interface)
+            require_like_sizes(trace.interface)
         inputs, outputs = (
             scales(interface, settings).to(settings.device) for scales in (input_scales, output_units)
         )
+        if trace.casts and columns:
+            inputs = torch.cat([inputs, inputs.new_ones(extra)])
         return Units(inputs, outputs, settings.minus_identity or 0.0)
 
     def measure(self, start: int, stop: int) -> list[_Batch]:
@@ -104,7 +115,7 @@ class _Run:
 
     def _alone(self, sample: Stacks, row: int) -> _Batch:
         try:
-            return self._batch(sample, row)
+            return with_copies_if_edited(self.setup.subject, partial(self._batch, sample, row))
         except (LipcheckError, RuntimeError) as error:
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             raise ModelError(f"No slope was found at {self.setup.data.name_of(row)}: {cause}.") from error
@@ -113,6 +124,9 @@ class _Run:
         interrupts.raise_if_pending()
         subject, seed = self.setup.subject, self.settings.seed
         trace = Trace.of(subject, samples)
+        if not trace.inputs:
+            raise ModelError("it looks up no token, and has no real input")
+        require_no_escape(trace)
         units = self.units if trace.shapes == self.setup.first.shapes else self._units_for(trace)
         if self.has_tangent:
             try:
@@ -121,7 +135,7 @@ class _Run:
                 # A test that fails may be about these samples alone, and an error is about the model.
                 self.has_tangent = why.__cause__ is None
                 trace = Trace.of(subject, samples)
-        return self._measured(DifferencedJacobian(trace, units, seed, subject, samples), start)
+        return self._measured(DifferencedJacobian(trace, units, seed), start)
 
     def _measured(self, jacobian: Jacobian, start: int) -> _Batch:
         found = steepest(jacobian, self.settings.norm, self.risk)

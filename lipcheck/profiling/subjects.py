@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,11 +21,12 @@ from lipcheck.measurement.models import ModelLike
 from lipcheck.options.data.dataset import Dataset
 from lipcheck.options.data.sources import streamed
 from lipcheck.options.settings import Settings
-from lipcheck.profiling.agreement import CLOSE, agreement
+from lipcheck.profiling.agreement import CLOSE, agreement, is_linear
 from lipcheck.profiling.calls import NOTHING_VARIES, module_subject
 from lipcheck.profiling.feeding import Feed
 from lipcheck.profiling.graphs import graph_subject
-from lipcheck.profiling.modules import ModuleSubject, UnknownEnd, harnessed
+from lipcheck.profiling.harness import harnessed
+from lipcheck.profiling.modules import ModuleSubject, UnknownEnd, with_copies_if_edited
 from lipcheck.profiling.trace import Subject, Trace
 
 _LEAST_AGREEMENT = 0.9
@@ -48,7 +50,13 @@ def set_up(source: ModelLike, given: Any, settings: Settings) -> Iterator[Setup]
         data = stack.enter_context(streamed(given, _input_names(model, module)))
         setup = None if module is None else _by_code(stack, model, module, data, settings)
         setup = setup or _by_graph(model, data, settings)
-        _require_true_gradient(setup)
+        try:
+            with_copies_if_edited(setup.subject, partial(_require_true_gradient, setup))
+        except RuntimeError as error:
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            raise ModelError(
+                f"Autograd cannot differentiate the model: {cause}. Choose a part with --module or --until."
+            ) from error
         yield setup
 
 
@@ -106,11 +114,11 @@ def _by_graph(model: Model, data: Dataset, settings: Settings) -> Setup:
 
 def _require_true_gradient(setup: Setup) -> None:
     """A user's own equilibrium layer detaches its solver and brings its gradient, so that is tried too."""
-    subject, sample = setup.subject, setup.feed(0, 1)
-    ratio = agreement(subject, sample, setup.first)
-    if abs(ratio - 1) > CLOSE and isinstance(subject, ModuleSubject) and subject.mode.detaches:
+    subject = setup.subject
+    ratio = agreement(setup.first)
+    if abs(ratio - 1) > CLOSE and isinstance(subject, ModuleSubject) and subject.tape.detaches:
         subject.reattaches = False
-        if abs((other := agreement(subject, sample, setup.first)) - 1) < abs(ratio - 1):
+        if abs((other := agreement(setup.first)) - 1) < abs(ratio - 1):
             ratio = other
         else:
             subject.reattaches = True
@@ -119,6 +127,11 @@ def _require_true_gradient(setup: Setup) -> None:
             f"Autograd sees only {ratio:.0%} of the change in the model's outputs, so its slopes would be "
             "too low. The model may round, leave torch, or define a gradient of its own. Choose a part that "
             "does not with --until or --module."
+        )
+    if isinstance(subject, ModuleSubject) and not is_linear(setup.first.beside()):
+        raise ModelError(
+            "The model clips or rescales its gradients, in a hook or a custom function, so autograd's slopes "
+            "would be too low. Leave that out in eval mode, or choose a part with --until or --module."
         )
     if ratio > 1 / _LEAST_AGREEMENT:
         subject.assumptions.append(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -74,25 +74,69 @@ class _Transposable(torch.autograd.Function):
 
 @dataclass(eq=False)
 class Trace:
-    offsets: Sequence[Tensor] = ()
-    """Added to the inputs, in their order."""
+    subject: Subject
+    samples: Stacks
+    offsets: Stacks = field(default_factory=dict)
+    """Added to the inputs."""
+    swaps: Mapping[int, Tensor] = field(default_factory=dict)
+    """By their turn, what leaves torch in place of the true values."""
+    casts: list[Tensor] = field(default_factory=list)
+    """The categories that were cast from real inputs. An offset must not turn them into others."""
     inputs: dict[str, Tensor] = field(default_factory=dict)
     outputs: Stacks = field(default_factory=dict)
     layers: dict[str, Layer] = field(default_factory=dict)
+    embeddings: list[str] = field(default_factory=list)
+    """The inputs that are rows of a table."""
+    optional: set[str] = field(default_factory=set)
+    """The inputs that only count if something depends on them."""
+    left: list[Tensor] = field(default_factory=list)
+    """What depends on the samples and has left torch, as by `.item()`."""
+    left_tokens: list[int] = field(default_factory=list)
+    plain: list[float] = field(default_factory=list)
+    """The outputs that are no tensors, if something has left."""
     _calls: Counter[str] = field(default_factory=Counter)
 
     @staticmethod
-    def of(subject: Subject, samples: Stacks, offsets: Sequence[Tensor] = ()) -> Trace:
-        trace = Trace(offsets)
-        trace.outputs = subject.run(samples, trace)
-        return trace
+    def of(subject: Subject, samples: Stacks) -> Trace:
+        return Trace(subject, samples)._run()
+
+    def beside(self, move: Tensor | None = None, swaps: Mapping[int, Tensor] | None = None) -> Trace:
+        """Another run on these samples. `move` has a row for each."""
+        offsets = {} if move is None else dict(zip(self.inputs, as_stacks(move, self.inputs), strict=True))
+        casts = list(self.casts) if self.embeddings else []
+        return Trace(self.subject, self.samples, offsets, swaps or {}, casts)._run()
+
+    def _run(self) -> Trace:
+        self.outputs = self.subject.run(self.samples, self)
+        if optional := self.optional & self.inputs.keys():
+            used = _leaves_behind([*self.outputs.values(), *self.left])
+            self.inputs = {
+                name: x for name, x in self.inputs.items() if name not in optional or id(x) in used
+            }
+        return self
 
     def vary(self, name: str, stack: Tensor) -> Tensor:
         """Make an input of it. The model gets a copy, which it may edit."""
-        offset = self.offsets[len(self.inputs)] if len(self.inputs) < len(self.offsets) else 0
-        leaf = (stack.detach() + offset).requires_grad_()
-        self.inputs[self._unique(name, "input")] = leaf
-        return leaf.clone()
+        offset = self.offsets.get(name := self._unique(name, "input"))
+        shift = offset if offset is not None and offset.shape == stack.shape else 0
+        self.inputs[name] = (stack.detach() + shift).requires_grad_()
+        return self.inputs[name].clone()
+
+    def embed(self, name: str, rows: Tensor) -> Tensor:
+        varied = self.vary(name, rows)
+        self.embeddings.append(next(reversed(self.inputs)))
+        return varied
+
+    def cast(self, whole: Tensor) -> Tensor:
+        self._calls["cast"] += 1
+        if (turn := self._calls["cast"] - 1) == len(self.casts):
+            self.casts.append(whole.clone())
+        return self.casts[turn].clone() if self.casts[turn].shape == whole.shape else whole
+
+    def leave(self, tensor: Tensor) -> Tensor:
+        swap = self.swaps.get(len(self.left))
+        self.left.append(tensor.clone())
+        return tensor.detach() if swap is None or swap.shape != tensor.shape else swap.detach().clone()
 
     def through(self, name: str, stack: Tensor, affine: Map, linear: LinearMap) -> Tensor:
         if not stack.requires_grad:
@@ -123,6 +167,16 @@ class Trace:
             for stacks in (self.inputs, self.outputs)
         )
         return Graph(inputs, (), outputs)
+
+
+def _leaves_behind(ends: Iterable[Tensor]) -> set[int]:
+    pending: list[Any] = [each.grad_fn for each in ends]
+    seen = set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
 def as_rows(stacks: Stacks | Sequence[Tensor]) -> Tensor:

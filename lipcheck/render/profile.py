@@ -17,7 +17,10 @@ _SMALLEST_IMAGE, _LARGEST_IMAGE = 4, 768
 
 def profile_document(result: Profile) -> ReportPage:
     summary = [*_headline(result), *_comparison(result)]
-    summary += [Paragraph(_finding(each), "bad" if each.violations else "plain") for each in result.checks]
+    summary += [
+        Paragraph(f"{each.name} {_finding(each)}", "bad" if each.violations else "plain")
+        for each in result.checks
+    ]
     summary += [Paragraph(f"Assumed: {assumption}", "faint") for assumption in result.assumptions]
     details = [*_slope_chart(result), *_sample_tables(result), *_picture(result), *_layer_blocks(result)]
     return ReportPage(
@@ -82,7 +85,7 @@ def _finding(check: Observation) -> str:
     )
     count = f"{check.violations:,} of the samples" if check.violations else "no sample"
     most = f"The most is {worst}, at {check.sample}."
-    return f"{check.name} {check.verdict}: {count} over the limit of {limit}. {most}"
+    return f"{check.verdict}: {count} over the limit of {limit}. {most}"
 
 
 def _slope_chart(result: Profile) -> Iterator[Block]:

@@ -7,6 +7,7 @@ import math
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -101,6 +102,30 @@ def test_a_baseline_of_something_else_is_refused(cli, flags, named):
     outcome = cli(f"profile m.pt {flags} --baseline b.json")
     assert outcome.code == 2
     assert named in " ".join(outcome.err.split())
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [float, str, lambda k: {"gain": [k]}, lambda k: SimpleNamespace(gain=k), lambda k: np.full(2000, k)],
+)
+def test_a_baseline_with_other_values_in_the_examples_is_refused(setting):
+    class Set(nn.Module):
+        def forward(self, x, setting):
+            return x.sin()
+
+    def run(gain, **options):
+        return lipcheck.profile(
+            Set(), data="d.npz", example_inputs=(torch.randn(1, 2), setting(gain)), **options
+        )
+
+    run(5, baseline="b.json", update_baseline=True)
+    assert run(5, baseline="b.json").passed
+    with pytest.raises(lipcheck.SettingError, match="other values in example_inputs"):
+        run(1, baseline="b.json")
+
+
+def test_a_failure_is_recapped_with_its_name_once(cli):
+    assert cli("profile m.pt --data d.npz --max-slope 1 -o r.json").err.count("max-slope") == 1
 
 
 def test_the_same_samples_in_another_file_are_the_same_data(cli):
