@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -22,11 +23,13 @@ SUFFIXES = (".csv", ".tsv")
 _LABELS = ("label", "y")
 _LISTED = 8
 _FAR = 10
+_TOTAL = re.compile(r"((grand )?totals?|sum|mean|average):?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 def read_table(path: Path, input_names: Sequence[str] | None) -> Dataset:
     table = _Table.of(path, input_names)
+    table.require_one_header()
     inputs = table.columns_for(input_names)
     x, rows = table.numbers(inputs)
     if not table.has_header and _are_titles(x[0], x[1:]):
@@ -54,9 +57,9 @@ class _Table:
     def of(path: Path, names: Sequence[str] | None) -> _Table:
         # A comma may be a decimal mark, so it separates cells only where nothing else does.
         firsts = {mark: next(rows_of(path, mark), None) for mark in "\t;,"}
-        usual = "\t" if path.suffix.lower() == ".tsv" else ","
+        is_tabbed = path.suffix.lower() == ".tsv" and not _has_titles(firsts[","])
         marks = (mark for mark, row in firsts.items() if row and len(row[1]) > 1 and mark != ",")
-        delimiter = next(marks, usual)
+        delimiter = next(marks, "\t" if is_tabbed else ",")
         if (first := firsts[delimiter]) is None:
             raise UsageError(f"{path} is empty. Give a table with a sample in each row.")
         # numpy puts "# " before a header, and pandas calls an index that it has read back "Unnamed: 0".
@@ -67,6 +70,14 @@ class _Table:
     def filled(self) -> int:
         """The first row's width, without what a spreadsheet leaves at its end."""
         return max((place + 1 for place, cell in enumerate(self.first[1]) if cell), default=0)
+
+    def require_one_header(self) -> None:
+        for number, cells in islice(rows_of(self.path, self.delimiter), 1, 2) if self.has_header else ():
+            if _are_words(cells):
+                raise UsageError(
+                    f"{self.path} has no number in row {self.first[0]} nor in row {number}. Keep one row of "
+                    "column names above the samples, without a title, notes or units."
+                )
 
     def title(self, column: int) -> str:
         name = self.first[1][column] if self.has_header else ""
@@ -105,7 +116,7 @@ class _Table:
     def numbers(self, columns: Sequence[int]) -> tuple[np.ndarray, Sequence[int]]:
         """The columns, in whole numbers if all are written so, and the number of each row."""
         values, rows, marks = array("d"), array("q"), _DecimalMarks(self)
-        least = self.filled
+        least, totals = self.filled, list[str]()
         width = len(self.first[1]) if self.has_header else least
         for number, cells in rows_of(self.path, self.delimiter):
             if self.has_header and number == self.first[0]:
@@ -118,8 +129,14 @@ class _Table:
                 )
             values.extend(marks.value(cells[column], number, column) for column in columns)
             rows.append(number)
+            if _TOTAL.fullmatch(word := next(filter(None, cells))):
+                totals.append(word)
         if not values:
             raise UsageError(f"{self.path} has a header and no inputs below it. Put a sample in each row.")
+        if totals.count(word) == 1:  # In the last row alone, so it is no category.
+            raise UsageError(
+                f"{self.path}, row {rows[-1]}: {word!r} sums up the samples, and is none. Remove it."
+            )
         marks.require_one_reading()
         table = np.frombuffer(values).reshape(len(rows), -1)
         is_whole = not marks.first and np.abs(table).max() < 2**53 and (table == table.round()).all()
@@ -164,6 +181,16 @@ class _DecimalMarks:
             return self.table.delimiter == ";" and mark == "."
         cells = (cell for _, row in rows_of(self.table.path, "\t") for cell in row)
         return mark == "," or any("," in cell and is_number(cell) for cell in cells)
+
+
+def _are_words(cells: Sequence[str]) -> bool:
+    return not any(map(is_number, cells)) and any(
+        re.match(r"(# )?[^\W\d]", cell) and not is_missing(cell) for cell in cells
+    )
+
+
+def _has_titles(row: Row | None) -> bool:
+    return row is not None and len(row[1]) > 1 and _are_words(row[1])
 
 
 def _is_header(path: Path, cells: Sequence[str], names: Sequence[str] | None) -> bool:
