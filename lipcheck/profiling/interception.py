@@ -84,13 +84,8 @@ class Interception(TorchFunctionMode):
             func, args, kwargs = _widened(self.harness.widened, func, name, args, kwargs)
         if name in _LEAVE_TORCH:
             args = (self._leaving(args[0]), *args[1:])
-        elif name in _FROM_NUMBERS and args:
-            args = [
-                *args[:-1],
-                args[-1]
-                if func is torch.as_tensor and isinstance(args[-1], Tensor)
-                else tree_map_only(Tensor, self._leaving, args[-1]),
-            ]
+        elif name in _FROM_NUMBERS and args and (name == "new_tensor" or not isinstance(args[-1], Tensor)):
+            args = (*args[:-1], tree_map_only(Tensor, self._leaving, args[-1]))
         if not torch.is_grad_enabled() or _functorch.maybe_current_level() != self.level:
             return func(*args, **kwargs)
         if func is F.multi_head_attention_forward:
