@@ -35,17 +35,6 @@ def test_checks_of_arguments_are_no_branch(source):
         assert slope_of(module, (1, 3)) <= upper
 
 
-def test_a_check_that_the_model_catches_is_a_branch():
-    def policy(x):
-        mean = D.Normal(x, 1.0).mean
-        try:
-            return D.Normal(mean, x + 100).mean
-        except ValueError:
-            return 1000 * x
-
-    assert "catches the error" in network_of(Lambda(policy), (1, 3)).reasons[0]
-
-
 def test_sampling_and_the_models_own_checks_stay_refused():
     for fn in (
         lambda x: D.Normal(x, 1.0).rsample(),

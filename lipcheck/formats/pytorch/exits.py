@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from lipcheck.formats.pytorch.gradients import keep_slope_whole, uses_autograd
 from lipcheck.formats.pytorch.tape import tensors_in
-from lipcheck.formats.pytorch.validation import Validation
+from lipcheck.formats.pytorch.validation import CAUGHT, is_validating, may_be_caught
 
 LEAVES_TORCH = (
     "a value that depends on the input leaves torch here, as in a branch on data, .item() or .numpy()"
@@ -41,7 +41,7 @@ class Exits(TorchFunctionMode):
         self, report: Callable[[str, str, Sequence[Tensor]], None], varies: Callable[[Tensor], bool]
     ) -> None:
         super().__init__()
-        self.report, self.varies, self.validation = report, varies, Validation()
+        self.report, self.varies = report, varies
         self.met_autograd = False
 
     def __torch_function__(
@@ -49,8 +49,9 @@ class Exits(TorchFunctionMode):
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         self.met_autograd = self.met_autograd or uses_autograd(func, [args, kwargs])
-        if name == "__bool__" and Validation.is_asking() and self.varies(args[0]):
-            return self.validation.passes()
+        if name == "__bool__" and is_validating() and self.varies(args[0]):
+            self.can_raise("validation", args[:1])
+            return True
         if name in _EXITS:
             self.report(name.strip("_"), LEAVES_TORCH, tensors_in(args))
             with unwatched():
@@ -63,6 +64,11 @@ class Exits(TorchFunctionMode):
         result = func(*args, **kwargs)
         keep_slope_whole(result)
         return result
+
+    def can_raise(self, label: str, tensors: Sequence[Tensor]) -> None:
+        """An error that depends on the tensors is a way to read them too, for a model that catches it."""
+        if may_be_caught():
+            self.report(label, CAUGHT, tensors)
 
 
 def _scalar_indices(index: Any) -> list[Tensor]:

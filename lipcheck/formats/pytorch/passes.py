@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +29,6 @@ from lipcheck.formats.pytorch.scopes import ModuleCall, Scopes, joined
 from lipcheck.formats.pytorch.solver_steps import RecordNested, record_as_steps
 from lipcheck.formats.pytorch.state import outside_randomness, preserved, switch_to_eval
 from lipcheck.formats.pytorch.tape import Alias, CallSite, Escape, MissingResults, Slot, Tape, TapeStep
-from lipcheck.formats.pytorch.validation import CAUGHT
 from lipcheck.graph import Const
 from lipcheck.ops.implicit.patience import briefly
 
@@ -177,8 +176,6 @@ class Passes:
     def first(self, call: Invocation) -> Tape:
         recorder = Recorder(self.constants, self.scopes)
         self._run(call, [each.tensor.clone() for each in call.inputs], recorder)
-        if any(self._outlives(call, check) for check in recorder.exits.validation.firsts.values()):
-            recorder.tape.escape_first("validation", CAUGHT, self.path)
         self.consulted, self.folded = recorder.consulted, recorder.folded
         self.counters = Counters(self.module, self.path, self._used(recorder.tape))
         if script_lists_tensors(self.module):
@@ -186,16 +183,6 @@ class Passes:
         if self.nesting:
             self.constants.recall_all()
         return recorder.tape
-
-    def _outlives(self, call: Invocation, check: int) -> bool:
-        """Whether the module still returns if that check of a distribution's arguments fails."""
-        recorder, on_entry = Recorder(self.constants, self.scopes), self.on_entry
-        recorder.exits.validation.failing, self.on_entry = check, lambda _: None
-        returned = None
-        with suppress(InputMismatch):
-            returned = self._run(call, [each.tensor.clone() for each in call.inputs], recorder)
-        self.on_entry = on_entry
-        return returned is not None
 
     def _used(self, tape: Tape) -> set[str]:
         """The stored tensors that the pass depends on, as far as a bound can reach."""

@@ -133,8 +133,9 @@ class Recorder(EagerDispatchMode):
             arguments = schema.bind(args, kwargs)
             tensors = tensors_in(arguments)
             varies = any(map(self.memory.depends_on_input, tensors))
+            if varies and schema.name in ("_linalg_check_errors", "_assert_async"):
+                self.exits.can_raise(schema.name, tensors)
             if varies and schema.name == "_linalg_check_errors":  # As for a covariance that varies.
-                self.exits.validation.passes(torch.linalg.LinAlgError)
                 return None
             if schema.is_composite and self._opens(schema, arguments, varies):
                 with self, self.scopes.inside(schema.name):
@@ -200,6 +201,8 @@ class Recorder(EagerDispatchMode):
         described = self._describe(schema, arguments)
         operands = [leaf for leaf in leaves(described) if isinstance(leaf, Slot)]
         sources = [leaf.source for leaf in leaves(described) if isinstance(leaf, Const) and leaf.source]
+        if _can_raise(schema, arguments, operands):
+            self.exits.can_raise(schema.name, tensors_in(arguments))
         place = self.scopes.place(schema.name, sources)
         if "embedding" in schema.name and _looks_up_tokens(schema, described, self.tape):
             output = self._run(operator, schema, arguments)
@@ -270,6 +273,13 @@ class Recorder(EagerDispatchMode):
 
 def _blank(tensor: Tensor) -> Const:
     return Const(torch.zeros((), dtype=tensor.dtype).expand(tensor.shape))
+
+
+def _can_raise(schema: Schema, arguments: dict[str, Any], operands: Sequence[Slot]) -> bool:
+    """Whether real inputs may make it fail: it has no rule, or takes integers, as an index or a divisor."""
+    dtypes = {slot.dtype for slot in operands if not slot.tokens}
+    has_integers = any(not (d.is_floating_point or d.is_complex or d == torch.bool) for d in dtypes)
+    return has_integers or (bool(dtypes) and converter_for(schema, arguments) is None)
 
 
 def _written(schema: Schema, arguments: dict[str, Any]) -> list[Tensor]:
