@@ -66,7 +66,8 @@ def test_a_second_derivative_is_read():
     "source",
     [
         "Softplus(2.0)", "Sigmoid()", "Tanh()", "SiLU()", "GELU()", "GELU('tanh')", "Mish()", "ELU()",
-        "ELU(inplace=True)", "CELU(0.5)", "LogSigmoid()", "Softmax(1)", "LogSoftmax(1)",
+        "ELU(inplace=True)", "CELU(0.5)", "CELU(0.3)", "LogSigmoid()", "Softmax(1)",
+        "LogSoftmax(1)",
     ],
 )  # fmt: skip
 def test_activation(source):
@@ -88,6 +89,13 @@ def test_activation(source):
 def test_layer(source):
     ending = nn.Identity() if "relu" in source else nn.Softplus()
     assert_gradient_is_read(own, seeded(lambda: nn.Sequential(eval(source), ending)), (1, 2, 6, 5))
+
+
+def test_the_slope_of_celu_jumps_in_float64_as_torch_takes_its_rate_from_float32():
+    below, above = own(torch.tensor([-1e-30, 1e-30], dtype=torch.float64), nn.CELU(0.3))
+    assert abs(below - above) > 1e-8
+    energy = random_mlp(3, 4, 1, activation=lambda: nn.CELU(0.3)).double()
+    assert network_of(Lambda(own, energy), (1, 3)).status == "unbounded"
 
 
 @pytest.mark.parametrize(

@@ -75,8 +75,13 @@ def sigmoid(b: Emitter, gradient: Operand, y: Operand) -> Operand:
 def elu(
     b: Emitter, gradient: Operand, alpha: float, scale: float, rate: float, is_result: bool, x: Operand
 ) -> Operand | None:
-    """The slope is `scale` above 0, and starts at scale * alpha * rate below. Unless those meet, it jumps."""
-    if alpha * rate != 1 or (is_result and scale <= 0):
+    """The slope is `scale` above 0, and starts at scale * alpha * rate below. Unless those meet, it jumps.
+
+    CELU's rate is the reciprocal of its alpha in float32, which is how a kernel takes it. In float64 the
+    two can differ, and then the slope does jump.
+    """
+    taken = torch.tensor(alpha, dtype=torch.promote_types(b.results[0].dtype, torch.float32)).item()
+    if not taken or rate not in (1 / alpha, 1 / taken) or (is_result and scale <= 0):
         return None
     below = scaled(b, b.extremum("min", x, real(0.0)), rate)
     slope = b.add(below, real(scale)) if is_result else scaled(b, b.activation(activations.EXP, below), scale)
