@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lipcheck.formats.no_rule import NoRule
-from lipcheck.graph import Const, Shape
+from lipcheck.graph import Const, Shape, Value
 from lipcheck.ops import Builder, MaxPool, Operand, Taps
 from lipcheck.ops.builder import number
 from lipcheck.ops.pooling import Sparse
@@ -51,6 +51,8 @@ def scattered(
     if how in ("add", "mean"):
         shares = 1 / (counts + kept).double() if how == "mean" else torch.ones(size, dtype=torch.float64)
         entries = targets, torch.arange(len(targets)), scale * shares[targets]
+        if isinstance(old, Value) and (counts.max() > 1 or scale != 1):
+            new = b.as_value(new)  # As one folded constant, they would hide how often a runtime rounds.
         total = b.apply(
             Sparse({first: Taps.of_entries(*entries, (size, len(targets)))}, f"scatter_{how}"), new
         )

@@ -44,6 +44,34 @@ def test_no_attack_flips_a_sample_inside_its_radius(samples, norm, tight):
     assert attack(model, x, y, 60 * radii, norm)[correct].any(), "the attack is too weak to show anything"
 
 
+PLACES, UPDATES = torch.zeros(1, 100, dtype=torch.long), torch.full((1, 100), 4e-4)
+
+
+@pytest.mark.parametrize(
+    "added",
+    [
+        lambda x: x.index_add(1, PLACES[0], UPDATES.to(x)),
+        lambda x: x.scatter_add(1, PLACES, UPDATES.to(x)),
+        lambda x: x.index_put((PLACES[0], PLACES[0]), UPDATES[0].to(x), accumulate=True),
+    ],
+)
+def test_constants_that_a_scatter_adds_one_by_one_can_all_be_lost(added):
+    model, x = Lambda(lambda x: torch.cat([added(x), x.new_full((1, 1), 9999.998)], 1)), torch.tensor([[1e4]])
+    assert [model(point).argmax() for point in (x, x - 0.003)] == [0, 1]
+    data = torch.cat([x, x + 1]), [0, 0]
+    near, far = lipcheck.certify(model, data=data, radius=0.01, norm="inf", input_shape=(1, 1)).radii
+    assert near < 0.003 and far > 0.5
+
+
+@pytest.mark.parametrize("norm", [1, 2, "inf"])
+def test_a_constant_score_counts(norm):
+    model = Lambda(lambda x: torch.cat([x.relu(), x.new_ones(1, 1)], 1))
+    result = lipcheck.certify(
+        model, data=(torch.tensor([[3.0]]), [0]), radius=5, norm=norm, input_shape=(1, 1)
+    )
+    assert 1.99 < result.radii[0] <= 2
+
+
 def test_a_linear_classifier_gets_its_distance_to_the_boundary():
     model = nn.Sequential(linear_of([[1, 0], [1, 1], [-5, 0]]), nn.Softmax(1))
     result = lipcheck.certify(model, data=([[3.0, -0.5], [3.0, 0.5]], [0, 0]), radius=0.4)

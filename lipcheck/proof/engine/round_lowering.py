@@ -10,7 +10,7 @@ import torch
 
 from lipcheck.graph import NoBound, Node
 from lipcheck.graph.linear import IDENTITY, Butterfly
-from lipcheck.ops import Activation, Curve, Extremum, Linear, MaxPool, Sort, activations
+from lipcheck.ops import Activation, Constant, Curve, Extremum, Linear, MaxPool, Sort, activations
 from lipcheck.ops.lowering import Variable
 from lipcheck.proof.engine.lowering import ProgramWriter
 from lipcheck.proof.engine.program import AffineStep, ElementwiseStep, Program, Stretch
@@ -26,7 +26,7 @@ class _RoundWriter(ProgramWriter):
     """
 
     def spell(self, node: Node, inputs: list[Variable]) -> Variable:
-        if not isinstance(node.op, Linear | Activation | MaxPool | Extremum | Sort):
+        if not isinstance(node.op, Linear | Activation | Constant | MaxPool | Extremum | Sort):
             result = self.add(None, node.output.shape)
             self.program.opaque[result.step] = node, [x.step for x in inputs]
             return result
