@@ -70,6 +70,8 @@ def test_the_bound_is_close_to_the_truth(name):
         lambda x: torch.where(x > T, x, x + 1e-9) * 1.0,
         lambda x: relu(x - 1) / x,
         lambda x: sin(x) / x,
+        lambda x: x / x.sign(),
+        lambda x: tanh(x) * (1 + tanh(x).sign().abs().log()),
         lambda x: relu(x - 5) * torch.where(x > 0, x / (x - 1), x).tanh(),
         lambda x: x * x * sigmoid(T * x),
         lambda x: x * sin(x),
@@ -127,10 +129,34 @@ def test_from_onnx(name, tmp_path):
     assert lipcheck.estimate(tmp_path / "f.onnx").network.upper == pytest.approx(truth, rel=1e-3)
 
 
-def test_at_any_size():
-    model = Lambda(lambda x: x * sigmoid(T[:, None] * x))
-    upper = lipcheck.estimate(model, input_shape=(1, 3, 8), any_size=True).network.upper
-    assert upper == pytest.approx(TRUTHS["swish"][1], rel=1e-3)
+@pytest.mark.parametrize("name", ["swish", "shrinkage by where"])
+def test_at_any_size(name):
+    fn = {
+        "swish": lambda x: x * sigmoid(T[:, None] * x),
+        "shrinkage by where": lambda x: torch.where(x.abs() > T[:, None], x - T[:, None] * x.sign(), 0.0),
+    }[name]
+    upper = lipcheck.estimate(Lambda(fn), input_shape=(1, 3, 8), any_size=True).network.upper
+    assert upper == pytest.approx(TRUTHS[name][1], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, n: x * exp(-((x + torch.full_like(x, n - 8.5)) ** 2)),
+        lambda x, n: torch.where(x.abs() > T[:, None] * (n / 8), x - T[:, None] * x.sign(), 0.0),
+        lambda x, n: torch.where(x.abs() > T[:, None], x.abs(), T[:, None] * (n / 8)),
+    ],
+    ids=["shift", "threshold", "side"],
+)
+def test_a_formula_that_changes_with_the_size_has_no_bound_at_any_size(fn):
+    """Each is gentle at the size 8, and far steeper at 64."""
+    x = torch.linspace(-70, 70, 100_001, dtype=torch.float64).expand(1, 3, -1)
+    assert (fn(x, 64).diff() / x.diff()).abs().max() > 40
+    assert lipcheck.estimate(Lambda(lambda x: fn(x, 8)), input_shape=(1, 3, 8)).network.upper < 2
+    network = lipcheck.estimate(
+        Lambda(lambda x: fn(x, x.shape[2])), input_shape=(1, 3, 8), any_size=True
+    ).network
+    assert network.status in ("unbounded", "unsupported")
 
 
 mp = mpmath.MPContext()

@@ -22,16 +22,17 @@ from lipcheck.ops.formulas.subdivision import subdivided
 from lipcheck.ops.moves import Expand, Reshape
 from lipcheck.ops.opaque import Constant
 from lipcheck.ops.roots import RootOfSquares
+from lipcheck.ops.sizefree import AnyShift
 from lipcheck.ops.spliced import Piece, Spliced
 
 
 def is_entrywise(node: Node) -> bool:
-    """Whether a formula can hold the node. A seam is none, as its jump must stay in sight."""
+    """Whether a formula can hold the node. A seam's jump must stay in sight, and `AnyShift` is unknown."""
     op = node.op
     if isinstance(op, RootOfSquares):
         return all(map(is_entrywise, op.total.nodes))
-    if type(op) is Reshape:
-        return op.shape == node.inputs[0].shape
+    if isinstance(op, Reshape | AnyShift):
+        return type(op) is Reshape and op.shape == node.inputs[0].shape
     kinds = Activation | Add | Comparison | Diagonal | Expand | Extremum | Mul | Selection
     return isinstance(op, kinds) and all(tensor.isfinite().all() for tensor in _tensors_in(node))
 

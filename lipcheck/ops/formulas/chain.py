@@ -92,7 +92,9 @@ class Chain:
         self.meets = torch.tensor(True)
         if self._differs.any():
             kept, own = (self._rows(self._known[output].values, rows) for rows in (slice(2, 4), slice(4, 6)))
-            self.meets = (~self._differs | ((kept.lo == own.hi) & (kept.hi == own.lo))).all(0)
+            # An end's own outcome can lead to a pole, which a factor of 0 would hide.
+            agrees = (kept.lo == own.hi) & (kept.hi == own.lo) & self._is_defined.expand(self._shape)[4:]
+            self.meets = (~self._differs | agrees).all(0)
         self.result = self.at(output).where(self.meets & self._is_defined.expand(self._shape).all(0))
         self.at_anchors = self.at(output, 1)
 

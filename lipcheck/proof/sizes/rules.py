@@ -30,6 +30,7 @@ from lipcheck.ops import (
     UnitLength,
 )
 from lipcheck.ops.base import with_rank
+from lipcheck.ops.decisions import Comparison, Selection
 from lipcheck.ops.pooling import Sparse
 from lipcheck.ops.sizefree import AnyShift, Averaging, SizeFreeConv, StandIn
 from lipcheck.ops.vector import AlongAxes
@@ -78,6 +79,10 @@ def _size_free_graph(readings: SizeReadings, norm: Norm) -> Graph:
 def _size_free(node: Node, readings: SizeReadings, norm: Norm) -> Op:
     op, twins, axes = node.op, readings.twins[node], [readings.growing[value] for value in node.inputs]
     growing = frozenset().union(*axes, readings.growing[node.output])
+    if isinstance(op, Comparison | Selection):  # A formula may go on to rely on its constants.
+        is_alike = all(alike(op, replace(twin.op, shape=op.shape)) for twin in twins)  # type: ignore[type-var]
+        if not is_alike or _differs_by_place(node, growing):
+            raise NoBound(op.status, op.reason)
     if isinstance(op, Opaque):
         return op
     if isinstance(op, Copying):
@@ -106,8 +111,7 @@ def _size_free(node: Node, readings: SizeReadings, norm: Norm) -> Op:
             raise no_rule("this dense layer's weight fixes the size")
         return op
     if isinstance(op, Entrywise):
-        rank = len(node.output.shape)
-        if any(with_rank(tensor, rank).shape[axis] > 1 for tensor in _tensors_of(op) for axis in growing):
+        if _differs_by_place(node, growing):
             raise no_rule("its constants differ from place to place")
         if not all(axes):
             raise grows()  # Without other readings, this is how a broadcast over the map shows.
@@ -126,11 +130,19 @@ def _is_filled(twins: Sequence[Node], growing: frozenset[int]) -> bool:
     return bool(spans) and all((each.diff(dim=axis) == 0).all() for each, axis in spans)
 
 
+def _differs_by_place(node: Node, growing: frozenset[int]) -> bool:
+    rank = len(node.output.shape)
+    return any(with_rank(tensor, rank).shape[axis] > 1 for tensor in _tensors_of(node.op) for axis in growing)
+
+
 def _tensors_of(op: Op) -> Iterator[Tensor]:
     yield from (const.tensor for _, const in constants_of(op))
+    if isinstance(op, Comparison | Selection):
+        parts = op.sides if isinstance(op, Selection) else (op.threshold,)
+        yield from (part for part in parts if part is not None)
     if isinstance(op, Activation):
-        parts = (*op.curve.knots, *op.curve.pieces, *op.curve.parameters.values())
-        yield from (part for part in parts if isinstance(part, Tensor))
+        facts = (*op.curve.knots, *op.curve.pieces, *op.curve.parameters.values())
+        yield from (part for part in facts if isinstance(part, Tensor))
 
 
 def _along_the_map(node: Node, norm: Norm) -> Op:
