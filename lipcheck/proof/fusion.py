@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lipcheck import budget
-from lipcheck.graph import Choices, Const, Graph, Node, Unproved
+from lipcheck.graph import Choices, Const, Graph, NoBound, Node, Unproved
 from lipcheck.graph.box import TINY, exact
 from lipcheck.ops import Dense, Diagonal, Linear, Op, Reshape, Site, Weighted
 from lipcheck.ops.base import transposed, with_rank
@@ -197,7 +197,8 @@ def fuse(layerwise: Layerwise, *, l2: bool) -> tuple[Layerwise, dict[Node, Graph
                 runs[node] = run
                 break
         nodes.append(node)
-    return replace(layerwise, graph=replace(graph, nodes=tuple(reversed(nodes)))), runs
+    gains = {**layerwise.l2, **dict.fromkeys(runs, NoBound("unsupported", "its l2 gain was not asked for"))}
+    return replace(layerwise, graph=replace(graph, nodes=tuple(reversed(nodes))), l2=gains), runs
 
 
 def fused_l2(

@@ -49,6 +49,14 @@ def test_a_monotone_residual():
     assert lipcheck.estimate(model, norm=1, input_shape=(1, 6)).network.upper <= 2 + 1e-6
 
 
+@pytest.mark.parametrize("norm", [1, math.inf])
+def test_a_fused_run_beside_a_block(norm):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Tanh(), Lambda(SORTS["max and min"]))
+    upper = lipcheck.estimate(model, norm=norm).network.upper
+    assert jacobian_norm(model.double(), torch.zeros(1, 4, dtype=torch.float64), norm=norm) <= upper
+
+
 @pytest.mark.parametrize("seed", seeds(8))
 def test_no_jacobian_is_above_it(seed):
     torch.manual_seed(seed)
