@@ -47,6 +47,8 @@ TRUTHS = {
     "silu by exp": (lambda x: x / (1 + exp(-x)), 1.09983932),
     "mish by exp": (lambda x: x * tanh(log(1 + exp(x))), 1.08849816),
     "sigmoid by exp": (lambda x: exp(x) / (1 + exp(x)), 0.25),
+    "log softplus": (lambda x: log(functional.softplus(x, 0.5)), 0.5),
+    "log log sigmoid": (lambda x: log(-functional.logsigmoid(x)), 1),
     "log cosh": (lambda x: log(x.cosh()), 1),
     "gompertz": (lambda x: exp(-exp(-x)), 1 / math.e),
 }
@@ -260,7 +262,6 @@ def test_every_value_and_secant_of_a_random_formula_is_enclosed(seed):
         (activations.GELU, lambda x: x * mp.ncdf(x)),
         (activations.GELU_TANH, lambda x: x / (1 + mp.exp(-mp.sqrt(8 / mp.pi) * (x + 0.044715 * x**3)))),
         (activations.MISH, lambda x: x * mp.tanh(mp.log1p(mp.exp(x)))),
-        (activations.softplus(0.5), lambda x: 2 * mp.log1p(mp.exp(x / 2))),
     ],
 )
 def test_curves_fade_as_fast_as_is_claimed(curve, exact_fn):

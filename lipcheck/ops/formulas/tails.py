@@ -31,9 +31,7 @@ _GRAIN = 2.0**10
 
 def fading(curve: Curve) -> tuple[int, bool]:
     """n with |f'(u)| <= (n / |u|)^n for |u| >= n, or 0. If true, that is for u < 0, and bounds |f| too."""
-    if curve in _VANISHING or float(curve.parameters.get("beta", 0)) >= 0.5:
-        return _FAST, True
-    return _FADING.get(curve, 0), False
+    return (_FAST, True) if curve in _VANISHING else (_FADING.get(curve, 0), False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +61,8 @@ def on_tails(formula: Graph, cells: Box, chain: Chain) -> Enclosure:
 
 class _Tails:
     def __init__(self, formula: Graph, cells: Box, chain: Chain) -> None:
-        count = 1 + sum(isinstance(n.op, Activation) and n.op.curve in _GROWING for n in formula.nodes)
+        used = [node.op.curve for node in formula.nodes if isinstance(node.op, Activation)]
+        count = 1 + sum(curve in _GROWING or "beta" in curve.parameters for curve in used)
         self.chain, self.none = chain, cells.lo.new_zeros(count, *cells.lo.shape)
         self.orders = self.none.clone()
         """Each base is at least t to this power."""
@@ -159,6 +158,8 @@ class _Tails:
         is_straight = plain.values.magnitude.isinf() | (2 * slopes.least_magnitude > slopes.magnitude)
         value = self.sum(self.flat(start), u.scaled(slopes)).where(is_straight, self.flat(plain.values))
         slope, least = self.flat(slopes), u.factor.least_magnitude.where(self.order(u.powers) > 0, 0.0)
+        if "beta" in curve.parameters:
+            return self.of_softplus(single(curve.parameters["beta"]), u, box, (value, slope))
         n, vanishes = fading(curve)
         if n:
             size = ((n / least.clamp(n, 1e15)) ** n) * (1 + 1e-12)
@@ -176,6 +177,13 @@ class _Tails:
             value = base.scaled(sign if curve is SINH else ONE).where(grows, value)
             slope = base.scaled(sign if curve is COSH else ONE).where(grows, slope)
         return value, slope
+
+    def of_softplus(self, beta: Box, u: _Term, box: Box, otherwise: _Pair) -> _Pair:
+        """Its slope is s = sigmoid(beta u). For z = exp(beta u) <= 1, s <= log(1 + z) <= z <= 2 s."""
+        inner = times(box, beta)
+        gate, is_small = self.of_curve(SIGMOID, u.scaled(beta), inner)[0], inner.hi <= 0
+        value = gate.scaled(times(Box.of(1.0, 2.0), power(-1).values(beta)))
+        return value.where(is_small, otherwise[0]), gate.where(is_small, otherwise[1])
 
     def new_base(self, curve: Curve, u: _Term, c: Tensor) -> _Term:
         """For u >= c t^r, exp(u - c) >= t^(c r). Over that, sinh u and cosh u lie in [sinh c, cosh c]."""

@@ -69,6 +69,8 @@ def far_from_zero(_):
     yield holds(found.slopes, -31 * exp(-32), 0, LOOSE)
     found = on(lambda b, x: b.div(x, chain(b, x, activations.COSH)), 3.0)
     yield holds(found.values, 0, 6 / (exp(3) + exp(-3)), 1e-2)
+    found = on(lambda b, x: chain(b, b.neg(x), activations.softplus(0.5), LOG), 64.0)
+    yield holds(found.slopes, -0.5, -0.49, LOOSE)
 
 
 def a_period(_):
