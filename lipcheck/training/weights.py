@@ -24,7 +24,8 @@ from lipcheck.training.unrolled import Unrolled
 
 _FLOOR = 1e-4
 """A channel counts as at least this share of its layer's mean."""
-_FEEDBACK = 0.5
+_FEEDBACK = 0.05
+"""Of the entries of a matrix whose rows have length 1. Larger steps end as noise that slows the solver."""
 
 
 def _offset(op: Op) -> Const | None:
