@@ -1,7 +1,7 @@
 """Completes a certificate of version 1, whose slopes were stored by their place in a batch.
 
 Those have no counterpart, so they are searched for again. So are more splits, if its tree falls just short,
-and the numbers that were fitted to the ranges of its day, if they no longer fit.
+and the numbers that were fitted to the ranges and the equilibrium gains of its day, if they no longer fit.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from torch.linalg import matrix_norm
 from lipcheck import budget
 from lipcheck.graph import Answer, NoBound, Unproved
 from lipcheck.graph.choices import entry
+from lipcheck.ops.implicit import MonotoneEquilibrium
 from lipcheck.ops.implicit.monotone import LoopMultiplier, System
 from lipcheck.proof.certificate import Certificate
 from lipcheck.proof.engine.slopes import Tuning
@@ -36,12 +37,14 @@ def replay_version_1(problem: Problem, certificate: Certificate, effort: Effort)
     was_tight = any(path.endswith("/work") or "tuned/" in path for path in certificate.answers)
     effort = replace(effort, tight=was_tight, gap=None, limit=None, claim=certificate.upper)
     proof = replay(problem, _Migration(certificate, effort).choices, entry_gains=effort.gains)
-    if "tree" in certificate.answers or not any(box.is_finite for box in problem.region.boxes.values()):
+    has_loops = any(isinstance(node.op, MonotoneEquilibrium) for node in problem.graph.nodes)
+    has_ranges = any(box.is_finite for box in problem.region.boxes.values())
+    if "tree" in certificate.answers or not (has_ranges or has_loops):
         return proof
     # Tuning and branching are dear, so only a near miss gets them.
     insisting = replace(effort, tight=True, limit=certificate.upper)
     for each, furthest in ((effort, math.inf), (insisting, 1.1 * certificate.upper)):
-        if proof.upper and certificate.upper < proof.upper.bound <= furthest:
+        if proof.upper and certificate.upper < proof.upper.bound <= (math.inf if has_loops else furthest):
             refitting = _Migration(certificate, each, refits=True)
             again = replay(problem, refitting.choices, entry_gains=effort.gains)
             proof = again if again.upper and again.upper.bound < proof.upper.bound else proof

@@ -39,6 +39,12 @@ def test_a_stored_tree_proves_its_claim_with_no_new_split(model, certificate, op
     assert report.passed and report.network.method == "branch and bound"
 
 
+def test_a_stored_certificate_of_equilibrium_layers_verifies_for_its_own_weights_only():
+    options = {"certificate": STORED / "equilibria.npz"}
+    assert lipcheck.verify(STORED / "equilibria.pt", **options).passed
+    assert not lipcheck.verify(STORED / "equilibria.pt", output_scale=0.1, **options).passed
+
+
 REQUIREMENTS = {
     "input_range": (-1, 1),
     "output_range": {"0": (-2.2, 2.2)},

@@ -145,6 +145,18 @@ def reached_from(nodes: Iterable[Node], sources: Iterable[Value]) -> set[Value]:
     return reached
 
 
+def split_at_drive(f: Graph) -> tuple[Graph, Graph]:
+    """f(z, x) as g(z, u(x)): gives u and g. u is x itself, unless z meets x in one affine function alone."""
+    (z, x), moving = f.inputs, reached_from(f.nodes, f.inputs[:1])
+    read = {*f.outputs, *(value for node in f.nodes if node.output in moving for value in node.inputs)}
+    meeting = read & (reached_from(f.nodes, [x]) - moving)
+    drive = leading_to(f.nodes, meeting)
+    is_affine = all(isinstance(node.op, Linear) for node in drive if node.inputs)
+    u, drive = (meeting.pop(), drive) if len(meeting) == 1 and is_affine else (x, ())
+    rest = leading_to([node for node in f.nodes if node.output is not u], f.outputs)
+    return Graph((x,), drive, (u,)), Graph((z, u), rest, f.outputs)
+
+
 def _reading(node: Node, instead: Mapping[Value, Value]) -> Node:
     return replace(node, inputs=tuple(instead.get(value, value) for value in node.inputs))
 

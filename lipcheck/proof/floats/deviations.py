@@ -115,9 +115,7 @@ class Deviations:
         for place, node in enumerate(self.graph.nodes):
             with suppress(NoBound, Unproved):
                 own = choices.at(place)
-                self.rules[node] = solvers.rule_for(
-                    node, layerwise, arithmetic.tolerance, own, self._body(own)
-                )
+                self.rules[node] = solvers.rule_for(node, layerwise, arithmetic.tolerance, own, self._body)
         self.parts = _parts(layerwise, choices.at("parts")) if by_parts else {}
         self.rows = {node: _row_lengths(node) for node in self.graph.nodes}
         self.spelt_from = {value for each in arithmetic.spellings.values() for value in each.sources}
@@ -128,23 +126,22 @@ class Deviations:
         if any(node.op.kind == "implicit" for node in self.graph.nodes):
             yield solvers.ASSUMPTION
 
-    def _body(self, choices: Choices) -> solvers.Roundoff:
-        def body(graph: Graph) -> Callable[[list[Box]], Tensor]:
-            given = self.roundoff.arithmetic
-            inner = Deviations(
-                replace(bound_layers(Problem(graph), choices.at("body"), shared=False), graph=graph),
-                Arithmetic(given.default, tolerance=given.tolerance),
-                choices.at("inner"),
-            )
+    def _body(self, graph: Graph, choices: Choices) -> Callable[[list[Box]], tuple[Box, Tensor]]:
+        given = self.roundoff.arithmetic
+        inner = Deviations(
+            replace(bound_layers(Problem(graph), choices.at("body"), shared=False), graph=graph),
+            Arithmetic(given.default, tolerance=given.tolerance),
+            choices.at("inner"),
+        )
 
-            def lost(boxes: list[Box]) -> Tensor:
-                middles = [box.centred(box.lo.shape) for box in boxes]
-                inputs = [Enclosure(c, Spread.of(r), Spread.of(0 * c), EVERYTHING) for c, r in middles]
-                return inner.carry(inputs)[0].slip.length
+        def lost(boxes: list[Box]) -> tuple[Box, Tensor]:
+            middles = [box.centred(box.lo.shape) for box in boxes]
+            found = inner.carry(
+                [Enclosure(c, Spread.of(r), Spread.of(0 * c), EVERYTHING) for c, r in middles]
+            )[0]
+            return found.box, found.slip.length
 
-            return lost
-
-        return body
+        return lost
 
     def on_balls(self, problem: Problem, x: Tensor, radius: Tensor) -> tuple[Enclosure, list[Node | None]]:
         """At the output, for flat samples. Also each sample's first node whose roundoff has no bound."""

@@ -16,14 +16,15 @@ from lipcheck.graph.box import exact
 from lipcheck.ops import Recurrent
 from lipcheck.ops.base import largest
 from lipcheck.ops.implicit import Body, FixedPointSolution, MonotoneEquilibrium, OdeSolution, QuadraticProgram
+from lipcheck.ops.implicit.loop import split_at_drive
 from lipcheck.ops.vector import length
 from lipcheck.proof.floats.rules import Rule, Step, peak
 from lipcheck.proof.layerwise import Layerwise
 from lipcheck.proof.replay import _body_bound
 from lipcheck.rounding import float_above
 
-Roundoff = Callable[[Graph], Callable[[list[Box]], Tensor]]
-"""Gives, for a graph, the l2 length of its roundoff on boxes of inputs."""
+Roundoff = Callable[[Graph, Choices], Callable[[list[Box]], tuple[Box, Tensor]]]
+"""Gives, for a graph on boxes of inputs, a box of its output and the l2 length of its roundoff."""
 
 _SPARE = 0.25
 """How far a computed state may lie outside the range of the exact one."""
@@ -42,7 +43,7 @@ def rule_for(
     if isinstance(op, Recurrent):
         return _recurrent(op, node, layerwise, choices)
     if isinstance(op, FixedPointSolution):
-        return _fixed_point(float_above(_residual_gain(op, node, choices)), tolerance, body(op.f))
+        return _driven(op, tolerance, choices, body)
     if isinstance(op, MonotoneEquilibrium):
         return _equilibrium(op, tolerance)
     if isinstance(op, OdeSolution):
@@ -67,14 +68,34 @@ def _by_tolerance(step: Step, tolerance: float) -> Tensor:
 
 def _within_itself(size: Tensor, lost: Callable[[Tensor], Tensor]) -> Tensor:
     """An error e <= lost(size + e), for a `lost` that is increasing and concave, is at most lost(size + s)
-    wherever that is below s."""
+    wherever that is below s. Each such bound can then stand for s."""
     spare = size / 4 + 1
     found = lost(size + spare)
-    return found.where(found < spare, math.inf)
+    is_within = found < spare
+    for _ in range(2):
+        found = lost(size + found.where(is_within, spare))
+    return found.where(is_within, math.inf)
 
 
-def _residual_gain(op: FixedPointSolution, node: Node, choices: Choices) -> Decimal:
-    written = op.written(node.inputs[0].shape)
+def _driven(op: FixedPointSolution, tolerance: float, choices: Choices, body: Roundoff) -> Rule:
+    """What f computes from x alone is the same in every iteration. Its roundoff therefore acts as a change of
+    input, whose gain is far below that of a residual."""
+    drive, f = split_at_drive(op.f)
+    op, u = FixedPointSolution(f), f.inputs[1]
+    alone = Graph((u,), (node := Node("", op, (u,), replace(f.inputs[0])),), (node.output,))
+    gain = float_above(_body_bound(Body(alone, 0), choices.at("gain"))) if drive.nodes else 0.0
+    in_loop = _fixed_point(float_above(_residual_gain(op, choices)), tolerance, body(f, choices.at("f")))
+    in_drive = body(drive, choices.at("drive"))
+
+    def rule(step: Step) -> Tensor:
+        box, lost = in_drive([step.boxes[0]])
+        return in_loop(replace(step, boxes=[box]), gain * lost)
+
+    return rule
+
+
+def _residual_gain(op: FixedPointSolution, choices: Choices) -> Decimal:
+    written = op.written(op.f.inputs[1].shape)
     bodies = {key: body for key, body in op.bodies.items() if key not in ("x", "drive")}
     bodies |= {"entry": Body(written.loop.entry, 0)} if written else {}
     return op.residual_gain(
@@ -82,18 +103,20 @@ def _residual_gain(op: FixedPointSolution, node: Node, choices: Choices) -> Deci
     )
 
 
-def _fixed_point(gain: float, tolerance: float, roundoff: Callable[[list[Box]], Tensor]) -> Rule:
+def _fixed_point(
+    gain: float, tolerance: float, roundoff: Callable[[list[Box]], tuple[Box, Tensor]]
+) -> Callable[[Step, Tensor], Tensor]:
     """|z - z*| <= gain |f(z) - z|. The solver saw a residual within 2 tol |z|, with f's own roundoff."""
 
-    def rule(step: Step) -> Tensor:
+    def rule(step: Step, by_drive: Tensor) -> Tensor:
         def lost(size: Tensor) -> Tensor:
             entries = step.result + (size - _length(step.result)).reshape(
                 peak(step.result, step.result).shape
             )
             relative = 2 * tolerance + 4 * step.precision.unit
             # The layer may return f(z), which is rounded once more.
-            residual = relative * size + 2 * roundoff([Box(-entries, entries), step.boxes[0]])
-            return residual * gain
+            residual = relative * size + 2 * roundoff([Box(-entries, entries), step.boxes[0]])[1]
+            return by_drive + residual * gain
 
         return _within_itself(_length(step.result), lost)
 
