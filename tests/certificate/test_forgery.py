@@ -19,6 +19,7 @@ from lipcheck.proof.replay import replay
 from lipcheck.search.effort import Effort
 from lipcheck.search.lower import steepest_secant
 from lipcheck.search.searches import proposer_for
+from tests.loops import plain_loop
 from tests.models import linear_of, random_mlp
 from tests.oracles import jacobian_norm
 from tests.random_models import random_model
@@ -94,6 +95,12 @@ EXACT = {
     "equilibrium": (lambda: Equilibrium(2, 3, activation="relu"), (1, 2)),
     "fixed point": (
         lambda: FixedPoint(Feedback()),
+        (1, 2),
+    ),
+    "monotone loop": (
+        lambda: nn.Sequential(
+            plain_loop(torch.tensor([[0.5, 0], [0, -3]]), torch.eye(2)), linear_of([[1, 1]])
+        ),
         (1, 2),
     ),
     "flow": (lambda: NeuralODE(linear_of([[0.3, 0.2], [0.2, 0.3]])), (1, 2)),

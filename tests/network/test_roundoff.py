@@ -16,6 +16,7 @@ from lipcheck.proof.problem import Problem
 from lipcheck.proof.replay import bound_layers
 from lipcheck.search.effort import Effort
 from lipcheck.search.searches import proposer_for
+from tests.loops import monotone_matrix, plain_loop
 from tests.models import Lambda, linear_of
 
 FLAT, MAPS = (24,), (2, 6, 6)
@@ -89,6 +90,7 @@ ITERATED = {
     "gru": lambda: recurrent(nn.GRU),
     "lstm": lambda: recurrent(nn.LSTM),
     "fixed_point": lambda: FixedPoint(Cell(24, 24), solver="iterate", tol=1e-3),
+    "monotone": lambda: plain_loop(monotone_matrix(8), nn.Linear(24, 8), tol=1e-3),
     "equilibrium": lambda: Equilibrium(24, 8, tol=1e-3),
     "ode": lambda: NeuralODE(nn.Sequential(nn.Linear(24, 24), nn.Tanh())),
     "qp": lambda: ConvexQP(torch.eye(24), G=torch.eye(24)[:3], h=torch.zeros(3)),

@@ -10,6 +10,7 @@ from torch.func import functional_call
 from lipcheck.errors import ConvergenceError, UsageError
 from lipcheck.nn import FixedPoint
 from lipcheck.nn.solvers import Equation, methods
+from tests.loops import monotone_matrix
 
 SOLVERS = ["auto", "newton", "anderson", "broyden", "iterate"]
 
@@ -341,3 +342,22 @@ def test_autocast_and_half_precision():
 def test_bad_options(options):
     with pytest.raises(UsageError):
         FixedPoint(ConvCell(), **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("activation", "shape"),
+    [
+        (torch.relu, {"margin": 0.1, "symmetric": 0, "skew": 5}),
+        (torch.tanh, {"margin": 0.01, "symmetric": 0, "skew": 30}),
+        (torch.relu, {"margin": 0.1, "symmetric": 1, "skew": 1, "spread": 2}),
+    ],
+)
+def test_monotone_equations_on_which_newtons_method_cycles(activation, shape, dtype, opaque):
+    cell, x = (
+        Cell(monotone_matrix(40, **shape), activation, opaque).to(dtype),
+        torch.randn(16, 40, dtype=dtype),
+    )
+    z = FixedPoint(cell)(x)
+    z.square().sum().backward()
+    assert ((cell(z, x) - z).norm(dim=1) <= 1e-3 * z.norm(dim=1)).all() and cell.weight.grad.isfinite().all()

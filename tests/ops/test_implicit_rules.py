@@ -7,6 +7,7 @@ from torch import nn
 
 import lipcheck
 from lipcheck.nn import ConvexQP, Equilibrium, FixedPoint, NeuralODE
+from tests.loops import semidefinite_bound
 from tests.models import Lambda
 from tests.oracles import jacobian_norm
 
@@ -107,14 +108,9 @@ def test_random_equilibria_stay_below_their_bound(activation, scale):
 
 
 def test_equilibrium_bound_matches_the_semidefinite_programme():
-    import cvxpy
-
     layer = Equilibrium(4, 6).double()
     nn.init.normal_(layer.feedback, std=0.4)
-    W, U = layer.recurrent_weight.detach().numpy(), layer.input.weight.detach().numpy()
-    L, square = cvxpy.diag(cvxpy.Variable(6, nonneg=True)), cvxpy.Variable()
-    block = cvxpy.bmat([[2 * L - L @ W - W.T @ L - np.eye(6), -L @ U], [-U.T @ L, square * np.eye(4)]])
-    best = math.sqrt(cvxpy.Problem(cvxpy.Minimize(square), [(block + block.T) / 2 >> 0]).solve("CLARABEL"))
+    best = semidefinite_bound(layer.recurrent_weight, layer.input.weight, torch.eye(6))
     assert best * (1 - 1e-6) <= upper(layer, (1, 4)) <= best * 1.01
 
 
