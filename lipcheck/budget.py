@@ -213,7 +213,7 @@ class SearchSize(NamedTuple):
 
 QUICK_SEARCH = SearchSize(2e9, 1e7, (1, 32), (3, 30), 256, 12, 4e10)
 THOROUGH_SEARCH = SearchSize(2e11, 3e7, (4, 256), (12, 400), 4096, 80, 4e11)
-PATTERN_REACHES = 1e-3, 1e-6
+PATTERN_REACHES, PATTERN_REALISED = (1e-3, 1e-6), 0.01
 MOST_ACTIVATIONS = 150_000_000
 """That one pass may keep for its gradient."""
 END_WORK, MOST_END_WORK, SUBSET_COST = 300, 4e7, 8

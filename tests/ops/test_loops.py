@@ -159,7 +159,7 @@ def _filtered(name, top, monkeypatch):
 
 @pytest.mark.parametrize("name", FILTERS)
 def test_a_convolutional_loop_is_proved_by_frequency(name, monkeypatch):
-    layer, w = _filtered(name, 0.8, monkeypatch)
+    layer, w = _filtered(name, 0.7, monkeypatch)
     patterns = (torch.rand(6, len(w), 1) < torch.linspace(1, 0.5, 6)[:, None, None]).double()
     identity = torch.eye(len(w))
     slope = torch.linalg.matrix_norm(

@@ -34,8 +34,11 @@ class _Pieces:
     hi: Tensor
 
 
-def steep_points(graph: Graph, domain: Domain, work: float) -> list[tuple[Tensor, Tensor]]:
-    """Each with its direction, as rows. There are none unless a loop and all before it can be written out."""
+def steep_points(graph: Graph, domain: Domain, work: float) -> list[tuple[Tensor, Tensor, float]]:
+    """Each as a row, with its direction and the slope of its pattern, which it may not have.
+
+    There are none unless a loop and all before it can be written out.
+    """
     centre = next((node for node in graph.nodes if isinstance(node.op, Looped)), None)
     region = centre and region_around(graph, centre, int((work / _ROUNDS) ** (1 / 3)))
     if not region or region.inputs != graph.inputs or not region.matrix.isfinite().all():
@@ -43,12 +46,10 @@ def steep_points(graph: Graph, domain: Domain, work: float) -> list[tuple[Tensor
     pieces = _Pieces(*(torch.cat(each, 1) for each in zip(*map(_pieces, region.neurons), strict=True)))
     each_start = _ROUNDS * (region.count**3 + budget.RUN_ENTRY_WORK * _POWER_STEPS * region.matrix.numel())
     with torch.no_grad():
-        patterns, directions = _climb(
-            region, pieces, domain, int(min(max(work / each_start, 1), _MOST_STARTS))
-        )
+        found = _climb(region, pieces, domain, int(min(max(work / each_start, 1), _MOST_STARTS)))
         return [
-            (_realised(region, pieces, pattern, domain), direction[None].to(domain.lo))
-            for pattern, direction in zip(patterns, directions, strict=True)
+            (_realised(region, pieces, pattern, domain), direction[None].to(domain.lo), slope.item())
+            for pattern, direction, slope in zip(*found, strict=True)
         ]
 
 
@@ -68,7 +69,7 @@ def _pieces(neurons: Neurons) -> tuple[Tensor, ...]:
     return slope, intercept, points.where(inside, torch.inf).amin(1), points.where(inside, -torch.inf).amax(1)
 
 
-def _climb(region: Region, pieces: _Pieces, domain: Domain, starts: int) -> tuple[Tensor, Tensor]:
+def _climb(region: Region, pieces: _Pieces, domain: Domain, starts: int) -> tuple[Tensor, ...]:
     """Each round flips the neurons that gain most to first order, and fewer after a round that lost."""
     count, norm, moves = region.count, domain.norm, (domain.width > 0).cpu()
     (w, u), (c, d) = (rows.tensor_split([count], 1) for rows in region.matrix.tensor_split([count]))
@@ -95,7 +96,7 @@ def _climb(region: Region, pieces: _Pieces, domain: Domain, starts: int) -> tupl
         flips = flips.where(rose, flips.minimum((gains > 0).sum(1, keepdim=True)) / 3)
         trial = patterns ^ ((ranks < flips) & (gains > 0))
     kept = best.topk(min(_KEPT, starts)).indices
-    return patterns[kept], directions[kept]
+    return patterns[kept], directions[kept], best[kept]
 
 
 def _realised(region: Region, pieces: _Pieces, pattern: Tensor, domain: Domain) -> Tensor:

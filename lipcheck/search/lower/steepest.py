@@ -99,8 +99,10 @@ class SlopeSearch:
             return
         with deadline.share(0.4):
             steep = steep_points(graph, domain, size.pattern_work)
-        for point, direction in steep:
+        for point, direction, slope in steep:
             yield confirmed_along(self.problem, domain, point, direction, budget.PATTERN_REACHES, self._known)
+            if abs(self._known - slope) < budget.PATTERN_REALISED * slope:  # No ascent gets as far.
+                return
         dtype, fixed = pass_dtype(graph), overhead(graph)
         at_ends = (
             budget.END_WORK
