@@ -73,7 +73,7 @@ LANCZOS_ENTRIES = 2**25
 LEAST_WORK_TO_REFINE = 1e10
 TRIAL_RESOLUTION = 20
 CHEAP_PRODUCT = 4e6  # multiplications per product, below which Python's overhead is the larger cost
-LOOP_SMALL, LOOP_MOST_NEURONS, LOOP_MOST_WORK = 256, 4096, 1e11
+LOOP_SMALL, LOOP_MOST_NEURONS, LOOP_MOST_WORK = 512, 4096, 1e11
 """A convolutional loop with more entries than the first goes by frequency. No larger one is written out."""
 LOOP_WIDEST_SCATTERED, LOOP_WIDEST_NEIGHBOUR = 1024, 2**14
 """A wider loop, or tensor beside one, is not bounded together with it."""

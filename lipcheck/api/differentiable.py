@@ -65,7 +65,8 @@ def differentiable_bound(model: nn.Module, **options: Unpack[Options]) -> Differ
     layout = find_layout(graph, followed, opened.stored, read_back)
     if left_out := [*fixed, *layout.unplaced]:
         warnings.warn(
-            f"The bound takes {some(left_out)} as constant, and will not follow changes.", stacklevel=3
+            f"The bound takes the weights of {some(left_out)} as constant, and will not follow changes.",
+            stacklevel=3,
         )
     device = settings.device if options.get("device") else next(model.parameters(), torch.zeros(())).device
     return DifferentiableBound(model, layout, log_bound).to(device)

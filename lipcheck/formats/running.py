@@ -20,7 +20,7 @@ from lipcheck.formats.runnable import GraphModule
 from lipcheck.graph import Graph, Node, Shape, Value, run_flat
 from lipcheck.graph.arithmetic import Arithmetic, Spelling
 from lipcheck.graph.batch import split_inputs
-from lipcheck.graph.constants import constants_of
+from lipcheck.graph.constants import constants_in
 from lipcheck.ops import Affine, Constant, Opaque, Weighted
 from lipcheck.ops.base import largest
 
@@ -59,12 +59,26 @@ def read_with_dtypes(model: Model, graph: Graph, until: str | None) -> Running:
     module = model.to_module()
     if hasattr(module, VERSION_KEY) or (isinstance(module, GraphModule) and module.graph is model.graph):
         return _by_its_constants(model, graph)
-    from lipcheck.formats.pytorch.running import TypedRecording
+    from lipcheck.formats.pytorch.running import TypedRecording, typed_values
 
     recording = TypedRecording(module, model.request, graph.inputs[0].shape)
     translation = recording.translation
-    running = _typed(graph, translation.graph, until, translation.emitter.nodes, recording.typed)
+    running = _typed(graph, translation.graph, until, translation.emitter.nodes, typed_values(translation))
     arithmetic = replace(running.arithmetic, tolerance=recording.tolerance(running.arithmetic.default[0]))
+    for part in recording.nested:
+        inner = _typed(part.graph, part.graph, None, part.emitter.nodes, typed_values(part)).arithmetic
+        # Where the second reading was not taken, its values are unknown and only the default serves.
+        default = _coarsest_first([*arithmetic.default, *inner.default]) if running.graph is graph else None
+        arithmetic = replace(
+            arithmetic,
+            default=default or arithmetic.default,
+            dtypes={
+                **arithmetic.dtypes,
+                **{n.output: inner.default for n in part.graph.nodes},
+                **inner.dtypes,
+            },
+            spellings={**arithmetic.spellings, **inner.spellings},
+        )
 
     def run(samples: Tensor) -> Tensor | None:
         return _laid_flat(recording.run(split_inputs(graph, samples.flatten(1)), until), graph)
@@ -99,11 +113,10 @@ def _laid_flat(results: Sequence[Sequence[Tensor]] | None, graph: Graph) -> Tens
 def _by_its_constants(model: Model, graph: Graph) -> Running:
     """For a file of matrices, or a rewritten model. `to_module` runs its graph in a single dtype."""
     dtypes = []
-    for node in graph.nodes:
-        for _, const in constants_of(node.op):
-            dtypes.append(const.tensor.dtype)
-            with suppress(RewriteError, KeyError):
-                dtypes += [model.stored(const.source).dtype] if const.source else []
+    for const in constants_in(graph):
+        dtypes.append(const.tensor.dtype)
+        with suppress(RewriteError, KeyError):
+            dtypes += [model.stored(const.source).dtype] if const.source else []
     floats = _coarsest_first(dtypes)
     dtype = next((each for each in floats if each.itemsize > 1), torch.float32)
     tolerance = 0.0

@@ -41,9 +41,9 @@ class _TrainedLoop(nn.Module):
         if self.axis == 1:
             gains = torch.linalg.eigvalsh(whitened(margin, system.supply(driven)))[:, -1]
             self.worst = chosen[gains.topk((len(gains) + 1) // 2).indices]
-            now = diagonal_scattering(system, multiplier, gains.max(), node.output.shape)
+            now = diagonal_scattering(system, multiplier, gains.max())
         else:
-            now = Scattering.of(system, multiplier, inverse_root(margin[0]), node.output.shape)
+            now = Scattering.of(system, multiplier, inverse_root(margin[0]))
         return dict(zip(self.first.constants, now.constants, strict=True)), _PENALTY * penalty
 
     def _frequencies(self, count: int) -> Tensor:

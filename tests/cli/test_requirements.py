@@ -163,7 +163,7 @@ def test_a_proof_replays_whatever_the_names_and_only_for_what_it_proves(cli):
 
 
 def test_a_model_without_a_bound_has_a_proof_of_its_range_alone():
-    model = Lambda(lambda x, layer: layer(x).square().tanh(), linear_of([[1.0]])).eval()
+    model = Lambda(lambda x, layer: layer(x).square().sin().square(), linear_of([[1.0]])).eval()
     options = {"certificate": "c.npz", "output_range": {"0": (-0.1, 1.1)}}
     found = lipcheck.check(model, **options)
     assert found.passed and found.network.status == "unbounded"

@@ -30,8 +30,8 @@ REGIONS = {
 
 @pytest.fixture(autouse=True)
 def short_searches(monkeypatch, tmp_path):
-    monkeypatch.setattr(budget, "THOROUGH_SEARCH", budget.SearchSize(1e9, 1e7, (4, 16), (6, 6), 32, 3))
-    monkeypatch.setattr(budget, "QUICK_SEARCH", budget.SearchSize(1e9, 1e7, (4, 16), (8, 8), 32, 3))
+    monkeypatch.setattr(budget, "THOROUGH_SEARCH", budget.SearchSize(1e9, 1e7, (4, 16), (6, 6), 32, 3, 0))
+    monkeypatch.setattr(budget, "QUICK_SEARCH", budget.SearchSize(1e9, 1e7, (4, 16), (8, 8), 32, 3, 0))
     monkeypatch.setattr(budget, "TREE_WORK", 5e8)
     monkeypatch.setattr(budget, "ELLIPSOID_MOST_EVALUATIONS", 0)
     monkeypatch.chdir(tmp_path)

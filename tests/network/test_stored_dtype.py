@@ -12,6 +12,7 @@ from torch import nn
 
 import lipcheck
 from lipcheck import deadline
+from tests.loops import Body
 from tests.models import Lambda, linear_of, random_mlp
 
 HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
@@ -235,3 +236,34 @@ def test_a_scalar_does_not_decide_the_dtype(dtype, tmp_path):
     for source, options in ((model, {}), (tmp_path / "m.pt", {"arch": f"{__name__}:Gain"})):
         result = lipcheck.certify(source, data=(x, torch.ones(len(x)).long()), radius=0.1, **options)
         assert_true_of(lambda points: classes(model(points.float())), result, x)
+
+
+@pytest.mark.parametrize("feedback", [0.1, -2.0])
+@pytest.mark.parametrize(
+    ("step", "edge"),
+    [(lambda x: x.bfloat16().float(), 1.001), (lambda x: x.sign() * ((x.abs() + 1e3) - 1e3), 1.00014)],
+    ids=["cast", "formula"],
+)
+def test_a_radius_allows_for_what_is_rounded_inside_a_fixed_point(step, edge, feedback):
+    scores = linear_of([[1.0, 0], [-1, 0]], [-edge, edge])
+    model = lipcheck.nn.FixedPoint(Body(lambda z, x, scores: feedback * z + scores(step(x)), scores)).eval()
+    x = torch.tensor([[1.3, 0.0]], dtype=torch.float64)
+    result = lipcheck.certify(model, data=(x, torch.tensor([0])), radius=0.005, input_shape=(1, 2))
+    assert_true_of(lambda points: classes(model(points.float())), result, x)
+    assert classes(model(x.float() - torch.tensor([result.radii[0] * 0.99999, 0]))) == 0
+
+
+def test_a_radius_is_for_the_constants_that_onnxruntime_computes(tmp_path):
+    stored = {"a": [[1, 1, 1]], "b": [[1e3, 0], [3e-5, 0], [-1e3, 0]], "w": [[1, -1], [0, 0]]}
+    steps = (("MatMul", "ab", "c"), ("MatMul", "xw", "u"), ("Add", "uc", "y"))
+    graph = helper.make_graph(
+        [helper.make_node(op, list(inputs), [output]) for op, inputs, output in steps],
+        "cancelling",
+        *([helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 2])] for name in "xy"),
+        [numpy_helper.from_array(np.float32(value), name) for name, value in stored.items()],
+    )
+    path = tmp_path / "m.onnx"
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
+    (radius,) = lipcheck.certify(path, data=(torch.tensor([[0.01, 0]]), torch.tensor([0])), radius=0.02).radii
+    (scores,) = onnxruntime.InferenceSession(path).run(None, {"x": np.float32([[0.01 - radius, 0]])})
+    assert radius > 0.009 and scores.argmax() == 0

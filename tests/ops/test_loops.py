@@ -148,9 +148,14 @@ FILTERS = {
 SHAPE = (2, 12, 12)
 
 
+def _only_by_frequency(monkeypatch):
+    for name in ("LOOP_SMALL", "LOOP_MOST_NEURONS"):
+        monkeypatch.setattr(f"lipcheck.budget.{name}", 0)
+
+
 def _filtered(name, top, monkeypatch):
     """Scaled so that the symmetric part of W has this largest eigenvalue. It cannot be written out."""
-    monkeypatch.setattr("lipcheck.budget.LOOP_MOST_NEURONS", 0)
+    _only_by_frequency(monkeypatch)
     w = jacobian(FILTERS[name], torch.zeros(1, *SHAPE))
     scale = top / torch.linalg.eigvalsh(w + w.T)[-1].item() * 2
     layer = FixedPoint(Body(lambda z, x: F.relu(scale * FILTERS[name](z) + x)), max_iter=50)
@@ -179,8 +184,25 @@ def test_a_border_that_is_set_to_zero_is_part_of_the_activation(monkeypatch):
         z[..., :1, :] = 0
         return z
 
-    monkeypatch.setattr("lipcheck.budget.LOOP_MOST_NEURONS", 0)
+    _only_by_frequency(monkeypatch)
     assert 0.99 <= upper(FixedPoint(Body(f)), *SHAPE) <= 1.01
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+def test_channels_keep_their_multipliers_under_a_flat_state(channels, monkeypatch):
+    _only_by_frequency(monkeypatch)
+    mixing = nn.Conv2d(channels, channels, 1, bias=False)
+    mixing.weight.data = -torch.eye(channels)[..., None, None]
+    mixing.weight.data[0, 1] = 20
+    maps, head = (-1, channels, 4, 4), torch.zeros(1, 16 * channels)
+    head[0, 5] = 1
+    layer = FixedPoint(Body(lambda z, x, w: F.relu(w(z.view(maps)) + x.view(maps)).flatten(1), mixing))
+    assert math.hypot(1 / 2, 20 / 4) <= upper(nn.Sequential(layer, dense(head)), 16 * channels) < 12
+
+
+def test_a_neuron_without_axes():
+    found = network(FixedPoint(Body(lambda z, x: x - 3 * F.relu(z.sum()))), 6)
+    assert 0.99 < found.lower <= 1 <= found.upper
 
 
 def test_a_monotone_classifier_has_radii_near_those_of_its_bound():
@@ -192,3 +214,13 @@ def test_a_monotone_classifier_has_radii_near_those_of_its_bound():
     radii = torch.tensor(lipcheck.certify(model, data=(x, scores.argmax(1)), radius=0.1).radii)
     assert (radii / (-scores.topk(2).values.diff()[:, 0] / bound / 2**0.5)).median() > 0.7
     assert (model(x + radii[:, None] * F.normalize(torch.randn_like(x))).argmax(1) == scores.argmax(1)).all()
+
+
+def test_rescaling_leaves_a_weight_that_a_loop_shares():
+    shared = dense(0.2 * torch.randn(3, 3))
+    model = nn.Sequential(
+        FixedPoint(Body(lambda z, x, w: F.relu(w(z) + 3 * x), shared)), shared, nn.Linear(3, 2)
+    )
+    target = upper(model, 3) / 2
+    done = lipcheck.normalize(model, target=target, input_shape=(1, 3))
+    assert done.module[1].weight.equal(shared.weight) and upper(done.module, 3, tight=True) <= target * 1.001

@@ -51,7 +51,7 @@ def test_a_swapped_layer_has_a_gradient_at_w_0_and_a_bound_far_from_it(norm):
 def test_a_convolutional_loop_is_followed_by_frequency():
     filters = nn.Conv1d(1, 1, 3, padding=1, padding_mode="circular", bias=False)
     layer = FixedPoint(Body(lambda z, x, filters: F.relu(x + filters(z)), filters))
-    bound = lipcheck.differentiable_bound(layer, input_shape=(1, 1, 300))
+    bound = lipcheck.differentiable_bound(layer, input_shape=(1, 1, 600))
     for side, middle in ((0.2, -3.0), (-0.2, 0.1)):
         filters.weight.data = torch.tensor([[[side, middle, side]]])
         assert tuned(bound, 20) == pytest.approx(1 / (1 - middle - 2 * abs(side)), rel=0.03)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -20,7 +20,7 @@ from lipcheck.formats.onnx.step import Entry
 from lipcheck.formats.onnx.structure import in_running_order, reads
 from lipcheck.formats.onnx.tensors import REALS, from_array, to_array
 from lipcheck.formats.onnx.translate import Translation
-from lipcheck.graph import Graph, Value
+from lipcheck.graph import Const, Graph, Value
 
 
 class TypedTranslation(Translation):
@@ -43,8 +43,25 @@ class TypedTranslation(Translation):
         if dtype := REALS.get(entry.dtype):
             self._typed += [(value, dtype) for value in entry.values]
             if not entry.values and not isinstance(entry.held, Value | list):
-                entry = replace(entry, held=entry.held.map(lambda tensor: tensor.to(dtype)))
+                ran = None if entry.held.source else self._ran(frame.scope, node, name)
+                held = entry.held.map(lambda tensor: tensor.to(dtype) if ran is None else ran.to(dtype))
+                entry = replace(entry, held=held)
         super()._define(frame, node, name, entry)
+
+    def _ran(self, scope: Mapping[str, Entry], node: NodeProto, name: str) -> Tensor | None:
+        """A node on constants alone, by onnxruntime. Its sums are not the exact ones, rounded once."""
+        given = {each: scope[each] for each in node.input if each in scope}
+        model = ModelProto(ir_version=OLDEST_NEEDED_IR, opset_import=self.document.model.opset_import)
+        for each, entry in given.items():
+            if not isinstance(entry.held, Const):
+                return None
+            model.graph.initializer.append(
+                numpy_helper.from_array(to_array(entry.held.tensor, entry.dtype), each)
+            )
+        model.graph.node.append(node)
+        model.graph.output.append(ValueInfoProto(name=name))
+        results = runner_for(model)({}) if given else None
+        return from_array(results[0]) if results else None
 
     @cached_property
     def part(self) -> Part | None:

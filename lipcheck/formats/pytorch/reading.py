@@ -68,11 +68,16 @@ def read(
 
 def read_nested(left: list[Tensor], module: nn.Module, examples: Sequence[Tensor]) -> Graph:
     """The graph of a part of an implicit layer."""
+    return settled(
+        [nested_call(module, examples)], lambda call: read(module, call, None, Nesting(left))
+    ).graph
+
+
+def nested_call(module: nn.Module, examples: Sequence[Tensor]) -> Invocation:
     generator = torch.Generator().manual_seed(0)
     fresh = [torch.randn(x.shape, generator=generator, dtype=torch.float32).to(x) for x in examples]
     tensors = dict(zip(argument_names(module, len(fresh)), fresh, strict=False))
-    call = Invocation.of(module, fresh, {}, tensors)
-    return settled([call], lambda call: read(module, call, None, Nesting(left))).graph
+    return Invocation.of(module, fresh, {}, tensors)
 
 
 def checked(passes: Passes, call: Invocation, tape: Tape, input_range: Box | None) -> ModuleGraph:

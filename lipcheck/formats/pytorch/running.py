@@ -18,11 +18,12 @@ from lipcheck.formats.pytorch.inputs import exported_shapes
 from lipcheck.formats.pytorch.invocation import Invocation, from_examples, from_shapes
 from lipcheck.formats.pytorch.parts import read_parts
 from lipcheck.formats.pytorch.passes import Nesting, Passes, passes_of
-from lipcheck.formats.pytorch.reading import read_nested, settled
+from lipcheck.formats.pytorch.reading import nested_call, settled
 from lipcheck.formats.pytorch.record import shaped_calls
+from lipcheck.formats.pytorch.solver_steps import RecordNested
 from lipcheck.formats.pytorch.state import preserved, switch_to_eval
 from lipcheck.formats.pytorch.translate import TapeTranslation
-from lipcheck.graph import Shape, Value
+from lipcheck.graph import Graph, Shape, Value
 
 
 class TypedRecording:
@@ -39,16 +40,22 @@ class TypedRecording:
         else:
             shapes = request.input_shapes or exported_shapes(module) or [(None, shape)]
             calls = from_shapes(module, shapes, request.fix)
+        self.nested: list[TapeTranslation] = []
+        """Of the parts of implicit layers."""
         self.call, self.translation = settled(calls, partial(self._record, module))
 
     def _record(self, root: nn.Module, call: Invocation) -> tuple[Invocation, TapeTranslation]:
-        with _inside(root, self._path) if self._path else passes_of(root, read_nested) as passes:
+        record = self._record_nested
+        with _inside(root, self._path, record) if self._path else passes_of(root, record) as passes:
             return call, TapeTranslation(passes.first(call), passes.module, passes.path)
 
-    @property
-    def typed(self) -> list[tuple[Value, torch.dtype]]:
-        """Each value with every dtype that it takes, in order."""
-        return [(value, slot.dtype) for slot, value in self.translation.values.items()]
+    def _record_nested(self, left: list[Tensor], module: nn.Module, examples: Sequence[Tensor]) -> Graph:
+        def attempt(call: Invocation) -> TapeTranslation:
+            with passes_of(module, self._record_nested, Nesting(left)) as passes:
+                return TapeTranslation(passes.first(call), passes.module, passes.path)
+
+        self.nested.append(part := settled([nested_call(module, examples)], attempt))
+        return part.graph
 
     def tolerance(self, dtype: torch.dtype) -> float:
         layers = (layer for layer in self.module.modules() if isinstance(layer, LAYERS))
@@ -104,6 +111,11 @@ class TypedRecording:
             yield seen
 
 
+def typed_values(translation: TapeTranslation) -> list[tuple[Value, torch.dtype]]:
+    """Each value with every dtype that it takes, in order."""
+    return [(value, slot.dtype) for slot, value in translation.values.items()]
+
+
 def _call_of_part(root: nn.Module, request: Request, name: str) -> Invocation:
     """As the model first makes it."""
     readings, _ = settled(shaped_calls(root, request), lambda call: read_parts(root, call, [name], None))
@@ -111,13 +123,13 @@ def _call_of_part(root: nn.Module, request: Request, name: str) -> Invocation:
 
 
 @contextmanager
-def _inside(root: nn.Module, path: str) -> Iterator[Passes]:
+def _inside(root: nn.Module, path: str, record: RecordNested) -> Iterator[Passes]:
     """A nested recording leaves the mode alone, so it is set here."""
     part = root.get_submodule(path)
     first_name = next(name for name, each in root.named_modules() if each is part)
     with preserved(root):
         switch_to_eval(root)
-        with passes_of(root, read_nested, Nesting(path=first_name)) as passes:
+        with passes_of(root, record, Nesting(path=first_name)) as passes:
             yield passes
 
 

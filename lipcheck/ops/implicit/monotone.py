@@ -49,6 +49,7 @@ class System:
     states: int
     """The first so many neurons are the loop's own. The rest are masks, which u does not reach."""
     axis: int | None
+    spatial_axes: int = 0
     drive: Matrix | None = None
     """The U of du = U dx. Without one, the gain is from u."""
     proved: set[bytes] = field(default_factory=set)
@@ -120,6 +121,7 @@ def system_by_frequency(loop: Loop) -> System | None:
         torch.cat([hi, masks]),
         states=len(lo),
         axis=1,
+        spatial_axes=len(symbols.points),
     )
 
 
@@ -136,9 +138,8 @@ def dense_system(loop: Loop) -> System | None:
     )
     drive = written_out(loop.drive, by_rows=drive_by_rows) if drive_by_rows or loop.size == count else None
     feedback = matrix.values[None]
-    return System(
-        lambda _: feedback, 1, matrix.sizes, matrix.roundings, *_sector(loop, axis), count, axis, drive
-    )
+    ends = _sector(loop, axis)
+    return System(lambda _: feedback, 1, matrix.sizes, matrix.roundings, *ends, count, axis, drive=drive)
 
 
 def _sector(loop: Loop, axis: int | None) -> tuple[Tensor, Tensor]:

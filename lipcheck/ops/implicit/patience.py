@@ -9,6 +9,7 @@ from lipcheck.errors import ConvergenceError
 
 MOST_EVALUATIONS = 6000
 """Of f, in one brief solve. A stiff equation can ask for twenty times as many."""
+_AFTER_A_FAILURE = 400
 _LARGEST_NEWTON_STATE, _LARGEST_NEWTON_LOOP = 128, 512
 
 
@@ -30,10 +31,15 @@ def briefly() -> Iterator[None]:
 
 
 def allow(evaluations: int) -> None:
-    """Raises ConvergenceError. The next solve would most likely fail as well, so it gets less."""
+    """Raises ConvergenceError."""
     if (patience := _patience.get()) and evaluations > patience.evaluations:
-        patience.evaluations //= 2
         raise ConvergenceError(f"its solver needs {evaluations:,} evaluations or more")
+
+
+def note_failure() -> None:
+    """The next solve would most likely fail as well, so it gets less."""
+    if patience := _patience.get():
+        patience.evaluations = min(patience.evaluations // 2, _AFTER_A_FAILURE)
 
 
 def solver_for(state: int, *, is_loop: bool) -> str:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.linalg import matrix_norm
 
-from lipcheck.graph import Const, Node, Op, Shape, Site, Unproved, Value
+from lipcheck.graph import Const, Node, Op, Site, Unproved, Value
 from lipcheck.ops.entrywise import Add, Affine
 from lipcheck.ops.implicit.loop import Loop, inlined
 from lipcheck.ops.implicit.monotone import System
@@ -53,12 +53,10 @@ class Scattering:
     spread: float = 1.0
 
     @staticmethod
-    def of(
-        system: System, multiplier: Tensor, factor: Tensor, shape: Shape, spread: float = 1.0
-    ) -> Scattering:
+    def of(system: System, multiplier: Tensor, factor: Tensor, spread: float = 1.0) -> Scattering:
         weights = (multiplier * (system.lo + system.hi))[: system.states]
         if factor.dim() == 1:
-            weights, factor = (each.view(-1, *[1] * (len(shape) - 2)) for each in (weights, factor))
+            weights, factor = (each.view(-1, *[1] * system.spatial_axes) for each in (weights, factor))
         return Scattering(
             multiplier, Const(weights), Const(factor.T if system.axis != 1 else factor), Const(factor), spread
         )
@@ -81,7 +79,7 @@ def inverse_root(margin: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower.T, torch.eye(len(margin), dtype=margin.dtype), upper=True)
 
 
-def dense_scattering(system: System, multiplier: Tensor, shape: Shape) -> Scattering:
+def dense_scattering(system: System, multiplier: Tensor) -> Scattering:
     """s is the distance of F' M F from I. Raises Unproved."""
     margin = system.sides(system.feedback(torch.tensor([0]))[0], multiplier)[0]
     sizes, factor = system.size_sides(multiplier)[0], inverse_root(margin)
@@ -89,13 +87,13 @@ def dense_scattering(system: System, multiplier: Tensor, shape: Shape) -> Scatte
     slack = (slack + 2 * system.error * matrix_norm(factor.abs().T @ sizes @ factor.abs())).item()
     if not (slack < 0.5 and (multiplier > 1 / _MODERATE).all() and (sizes < _MODERATE).all()):
         raise Unproved
-    return Scattering.of(system, multiplier, factor, shape, (1 + slack) / (1 - slack) * (1 + error_of(3)))
+    return Scattering.of(system, multiplier, factor, (1 + slack) / (1 - slack) * (1 + error_of(3)))
 
 
-def diagonal_scattering(system: System, multiplier: Tensor, gain: float | Tensor, shape: Shape) -> Scattering:
+def diagonal_scattering(system: System, multiplier: Tensor, gain: float | Tensor) -> Scattering:
     """From a proved I + N^2 <= g M, which is F' M F >= I for F^2 = g / (1 + N^2) and any F above that."""
     squares = (multiplier * (system.lo + system.hi))[: system.states].square()
-    return Scattering.of(system, multiplier, (gain / (1 + squares)).sqrt() * (1 + error_of(8)), shape)
+    return Scattering.of(system, multiplier, (gain / (1 + squares)).sqrt() * (1 + error_of(8)))
 
 
 def scattered(node: Node, loop: Loop, axis: int | None, by: Scattering) -> list[Node]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from lipcheck.errors import ConvergenceError, ModelError
 from lipcheck.nn.implicit import DoubleBackwardError
 from lipcheck.ops.base import Op
+from lipcheck.ops.implicit.patience import note_failure
 
 
 class Solved(Op):
@@ -39,6 +40,7 @@ class Solved(Op):
         try:
             return self.solve(batch)
         except ConvergenceError as error:
+            note_failure()
             raise ModelError(str(error)) from error
 
 

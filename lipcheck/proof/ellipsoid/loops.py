@@ -42,9 +42,9 @@ def scatterable(node: Node) -> Iterator[tuple[int, Loop, System]]:
 def proved_scattering(graph: Graph, node: Node, system: System, choices: Choices) -> Scattering:
     """Raises Unproved."""
     if system.axis == 1:
-        return diagonal_scattering(system, *checked_multiplier(system, choices), node.output.shape)
+        return diagonal_scattering(system, *checked_multiplier(system, choices))
     multiplier = entry(choices.ask(JointMultiplier(graph, node, system)), "multiplier", (len(system.lo),))
-    return dense_scattering(system, multiplier, node.output.shape)
+    return dense_scattering(system, multiplier)
 
 
 def with_loops_scattered(graph: Graph, choices: Choices, scatter: Scatter) -> Graph:

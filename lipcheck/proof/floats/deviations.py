@@ -127,10 +127,13 @@ class Deviations:
             yield solvers.ASSUMPTION
 
     def _body(self, graph: Graph, choices: Choices) -> Callable[[list[Box]], tuple[Box, Tensor]]:
-        given = self.roundoff.arithmetic
+        arithmetic, known = self.roundoff.arithmetic, {*graph.inputs, *graph.producers}
+        spelt = (arithmetic.spellings[value] for value in graph.producers if value in arithmetic.spellings)
+        if not all(known.issuperset(each.sources) for each in spelt):
+            raise Unproved
         inner = Deviations(
             replace(bound_layers(Problem(graph), choices.at("body"), shared=False), graph=graph),
-            Arithmetic(given.default, tolerance=given.tolerance),
+            arithmetic,
             choices.at("inner"),
         )
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from lipcheck.graph import Const, Graph, Node, Value
-from lipcheck.graph.constants import constants_of
+from lipcheck.graph.constants import every_constant
 from lipcheck.ops import (
     Activation,
     Add,
@@ -166,7 +166,7 @@ class ScaleConstraints:
         return forms[0]
 
     def _freeze(self, op: Op) -> None:
-        for _, const in constants_of(op):
+        for const in every_constant(op):
             self._follow(const, {})
 
 

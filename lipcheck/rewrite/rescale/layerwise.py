@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from lipcheck.errors import RewriteError
 from lipcheck.formats.model import Model
 from lipcheck.graph import Const, Graph, Node
-from lipcheck.graph.constants import constants_of
+from lipcheck.graph.constants import constants_in
 from lipcheck.ops import Affine
 from lipcheck.ops.inner import inner_layers
 from lipcheck.report import Report
@@ -88,7 +88,7 @@ def sources_of(model: Model) -> dict[str, tuple[str, ...]]:
     if graph is None:
         return sources
     parts = {node: _weight_and_bias(graph, node) for node in graph.nodes if node.op.kind == "linear"}
-    uses = Counter(const.source for node in graph.nodes for _, const in constants_of(node.op))
+    uses = Counter(const.source for const in constants_in(graph))
     pairs = Counter(parts.values())
     for node, (weight, bias) in parts.items():
         # Exporters merge equal tensors, so a bias may also serve a node that is not being scaled.

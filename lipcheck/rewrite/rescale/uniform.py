@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from lipcheck.graph import Const, Graph
-from lipcheck.graph.constants import constants_of
+from lipcheck.graph.constants import constants_in
 from lipcheck.report import Report, require_bound
 from lipcheck.rewrite.rescale.equalization import Equalization, constraints_for
 from lipcheck.rewrite.rescale.trial import Rescaled, RescalingGoal, Trial
@@ -115,5 +115,5 @@ def _rounds_coarsely(original: Trial, trial: Trial) -> bool:
 
 
 def _stored(graph: Graph | None) -> dict[str, Const]:
-    consts = (const for node in graph.nodes for _, const in constants_of(node.op)) if graph else ()
+    consts = constants_in(graph) if graph else ()
     return {const.source: const for const in consts if const.source}

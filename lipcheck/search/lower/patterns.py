@@ -59,7 +59,7 @@ def _pieces(neurons: Neurons) -> tuple[Tensor, ...]:
     grid = torch.cat([-half.flip(0), half])
     v = grid.view(-1, *[1] * len(neurons.v.shape)).repeat(1, *neurons.v.shape).requires_grad_()
     w = run_batch(neurons.graph, [v])[0]
-    slopes, w = torch.autograd.grad(w.sum(), v)[0].flatten(1), w.detach().flatten(1)
+    slopes, w = (each.reshape(len(grid), -1) for each in (*torch.autograd.grad(w.sum(), v), w.detach()))
     signed = torch.stack([-slopes, slopes])
     best, place = signed.max(1, keepdim=True)
     runs = (signed < best - _NEAR * best.sum(0)).cumsum(1)

@@ -58,9 +58,9 @@ def residuals(ask):
 def scatterings(ask):
     graph, multiplier = _graph(_loop(-5.0)), tensor([1.0])
     written = graph.nodes[0].op.written((1,))
-    by = dense_scattering(written.dense, multiplier, (1,))
+    by = dense_scattering(written.dense, multiplier)
     nodes = scattered(graph.nodes[0], written.loop, -1, by)
     (spread,) = next(node.op for node in nodes if node.op.label == "loop").gains(site(nodes[0].op, (1,)))
     yield above(rational(by.back.tensor.item()) ** 2 * (1 + rational(spread)), Fraction(1, 6))
-    factor = diagonal_scattering(written.dense, multiplier, 0.3, (1, 1, 1)).back.tensor
+    factor = diagonal_scattering(written.dense, multiplier, 0.3).back.tensor
     yield above(rational(factor.item()) ** 2, rational(0.3) / 2)
