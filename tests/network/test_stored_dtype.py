@@ -247,7 +247,7 @@ def test_a_scalar_does_not_decide_the_dtype(dtype, tmp_path):
 def test_a_radius_allows_for_what_is_rounded_inside_a_fixed_point(step, edge, feedback):
     scores = linear_of([[1.0, 0], [-1, 0]], [-edge, edge])
     model = lipcheck.nn.FixedPoint(Body(lambda z, x, scores: feedback * z + scores(step(x)), scores)).eval()
-    x = torch.tensor([[1.3, 0.0]], dtype=torch.float64)
+    x = torch.tensor([[1.1, 0.0]], dtype=torch.float64)
     result = lipcheck.certify(model, data=(x, torch.tensor([0])), radius=0.005, input_shape=(1, 2))
     assert_true_of(lambda points: classes(model(points.float())), result, x)
     assert classes(model(x.float() - torch.tensor([result.radii[0] * 0.99999, 0]))) == 0
