@@ -26,8 +26,6 @@ MODELS = {"ResNet-18": "resnet18.a1_in1k", "ViT-Tiny": "vit_tiny_patch16_224.aug
 PHOTOS = 16
 ACCURACY = 1e-3
 TOLERANCES = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5)
-FOR_BOTH = 3e-4
-"""The loosest tolerance at which the peer is accurate on both models."""
 
 Steps = list[tuple[float, float]]
 """After each step, the estimate and the seconds so far."""
@@ -77,9 +75,6 @@ def speed(label: str, name: str) -> Iterator[Row]:
     note = f"slopes {min(truths):.0f} to {max(truths):.0f}; ours are at most {error:.0e} low"
     peer = f"`torch.func`, until a step gains under {tolerance:g}"
     yield Row(work, peer, seconds, sum(stopped(steps, tolerance)[1] for steps in runs), speedup=2, note=note)
-    usual = sum(stopped(steps, FOR_BOTH)[1] for steps in runs)
-    if tolerance > FOR_BOTH:
-        yield Row(work, f"the same, until a step gains under {FOR_BOTH:g}", seconds, usual)
     told = sum(next((at for slope, at in steps if slope >= enough), steps[-1][1]) for steps, enough in pairs)
     yield Row(work, "the same, told when it is within 0.1%", seconds, told)
 
