@@ -58,7 +58,11 @@ class Scattering:
         if factor.dim() == 1:
             weights, factor = (each.view(-1, *[1] * system.spatial_axes) for each in (weights, factor))
         return Scattering(
-            multiplier, Const(weights), Const(factor.T if system.axis != 1 else factor), Const(factor), spread
+            multiplier,
+            Const(weights),
+            Const(factor if system.axis == 1 else factor.t()),
+            Const(factor),
+            spread,
         )
 
     @property
